@@ -1,0 +1,163 @@
+"""Blocks of log entries, and how they are joined in program order."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from interpreters import compat
+from interpreters.errors import refusal
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Log:
+    """The entries of one name under `with_logs(capacity=...)`.
+
+    `values` has `capacity` rows: the entries, then zeros. `count` is the number of entries, kept or not.
+    """
+
+    values: Any
+    count: jax.Array
+    name: str = dataclasses.field(metadata={"static": True})
+
+    def trim(self) -> Any:
+        """Just the entries. Raises if some did not fit."""
+        if isinstance(self.count, compat.Tracer) or np.ndim(self.count):
+            raise refusal(
+                f"The log '{self.name}' is traced or batched, so it has no one length to trim to. Use .values and "
+                ".count, or trim it outside jit and lane by lane."
+            )
+        count, capacity = int(self.count), len(jax.tree.leaves(self.values)[0])
+        if count > capacity:
+            raise refusal(f"The log '{self.name}' got {count} entries but has capacity={capacity}. Raise the capacity.")
+        return jax.tree.map(lambda leaf: leaf[:count], self.values)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Entries:
+    """Consecutive entries, along the leading axis of `values`.
+
+    A later `vmap` interleaves its lanes call by call, so it must know which rows came from one call. Either every
+    call gave `width` rows, or each row has a `time`: columns of positions in the nested loops, compared in order.
+    """
+
+    values: list[Any]
+    time: Any = None
+    #: How many entries there were, if that is not the number of rows. They come first; other rows are garbage.
+    count: Any = None
+    width: int = dataclasses.field(default=1, metadata={"static": True})
+
+    @property
+    def rows(self) -> int:
+        return self.values[0].shape[0]
+
+    @property
+    def depth(self) -> int:
+        return 1 if self.time is None else self.time.shape[-1]
+
+    def total(self) -> Any:
+        return np.int32(self.rows) if self.count is None else self.count
+
+    def times(self, prefix: Sequence[Any], depth: int) -> jax.Array:
+        """The rows' times after the columns `prefix`, padded to `depth` columns."""
+        own = (lax.iota(np.int32, self.rows) // np.int32(max(self.width, 1)))[:, None] if self.time is None else self.time
+        columns = [jnp.full((self.rows, 1), position, np.int32) for position in prefix]
+        return jnp.concatenate([*columns, own, np.zeros((self.rows, depth - len(prefix) - self.depth), np.int32)], 1)
+
+    def first(self, rows: int | None) -> "Entries":
+        if rows is None or self.rows <= rows:
+            return self
+        return Entries([value[:rows] for value in self.values], self.times((), self.depth)[:rows], self.total())
+
+
+def empty(like: Entries, rows: int, depth: int) -> Entries:
+    """A buffer. `like` may be abstract."""
+    values = [jnp.zeros((rows, *value.shape[1:]), value.dtype) for value in like.values]
+    return Entries(values, jnp.zeros((rows, depth), np.int32), jnp.zeros((), np.int32))
+
+
+def append(buffer: Entries, block: Entries, kept: int, prefix: Sequence[Any]) -> Entries:
+    """The buffer has `block.rows` rows to spare after the `kept` ones, where what overflows lands."""
+    if block.rows == 0:
+        return dataclasses.replace(buffer, count=buffer.count + block.total())
+    start = jnp.minimum(buffer.count, kept)
+
+    def write(old: Any, new: Any) -> jax.Array:
+        return lax.dynamic_update_slice_in_dim(old, new, start, 0, allow_negative_indices=False)
+
+    time = write(buffer.time, block.times(prefix, buffer.depth))
+    return Entries(list(map(write, buffer.values, block.values)), time, buffer.count + block.total())
+
+
+def join(blocks: Sequence[Entries], capacity: int | None) -> Entries:
+    """The blocks one after the other."""
+    if len(blocks) == 1:
+        return blocks[0]
+    depth = 1 + max(block.depth for block in blocks)
+    if any(block.count is not None for block in blocks):
+        kept = kept_rows(sum(block.rows for block in blocks), capacity)
+        buffer = empty(blocks[0], kept + max(block.rows for block in blocks), depth)
+        for index, block in enumerate(blocks):
+            buffer = append(buffer, block, kept, [index])
+        return buffer.first(kept)
+    values = [jnp.concatenate(leaves) for leaves in zip(*(block.values for block in blocks), strict=True)]
+    if all(block.time is None and block.width == blocks[0].width for block in blocks):
+        return Entries(values, width=blocks[0].width).first(capacity)
+    return Entries(values, jnp.concatenate([b.times([i], depth) for i, b in enumerate(blocks)])).first(capacity)
+
+
+def kept_rows(rows: int, capacity: int | None) -> int:
+    return rows if capacity is None else min(rows, capacity)
+
+
+def _flat(stacked: Any) -> jax.Array:
+    return stacked.reshape(stacked.shape[0] * stacked.shape[1], *stacked.shape[2:])
+
+
+def of_steps(stacked: Entries, reverse: bool) -> Entries:
+    """One block from a scan's stacked blocks, none of which has a `count`."""
+    stacked = jax.tree.map(lambda leaf: leaf[::-1], stacked) if reverse else stacked
+    values = list(map(_flat, stacked.values))
+    if stacked.time is None:
+        return Entries(values, width=stacked.width)
+    steps = lax.broadcasted_iota(np.int32, (*stacked.time.shape[:2], 1), 0)
+    return Entries(values, _flat(jnp.concatenate([steps, stacked.time], 2)))
+
+
+def of_lanes(stacked: Entries, capacity: int | None) -> Entries:
+    """One block from the stacked blocks of lanes that ran in lockstep."""
+    lanes, rows = stacked.values[0].shape[:2]
+    if stacked.time is None:
+        calls, width = rows // max(stacked.width, 1), stacked.width
+
+        def interleaved(value: Any) -> jax.Array:
+            by_call = value.reshape(lanes, calls, width, *value.shape[2:]).swapaxes(0, 1)
+            return by_call.reshape(lanes * rows, *value.shape[2:])
+
+        return Entries(list(map(interleaved, stacked.values)), width=lanes * width).first(capacity)
+    time = _flat(stacked.time)
+    keys = [time[:, column] for column in range(stacked.depth)]
+    count = None if stacked.count is None else stacked.count.sum(dtype=np.int32)
+    if count is not None:
+        keys.insert(0, _flat(lax.broadcasted_iota(np.int32, (lanes, rows), 1) >= stacked.count[:, None]))
+    order = jnp.lexsort(keys[::-1])[: kept_rows(lanes * rows, capacity)]
+    if count is None and len(order) < lanes * rows:
+        count = np.int32(lanes * rows)
+    return Entries([_flat(value)[order] for value in stacked.values], time[order], count)
+
+
+def padded(block: Entries, capacity: int) -> list[jax.Array]:
+    """The values in `capacity` rows, with zeros after the entries."""
+
+    def pad(value: Any) -> jax.Array:
+        value = jnp.concatenate([value, jnp.zeros((capacity - block.rows, *value.shape[1:]), value.dtype)])
+        is_entry = lax.broadcasted_iota(np.int32, value.shape, 0) < block.total()
+        return value if block.count is None else jnp.where(is_entry, value, jnp.zeros_like(value))
+
+    return list(map(pad, block.values))

@@ -1,0 +1,169 @@
+"""`.init`: traces a function, then evaluates only what its initial values need."""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from interpreters import compat, context, traces
+from interpreters.compat import Aval, Jaxpr
+from interpreters.dataflow import needed_for
+from interpreters.errors import refusal
+from interpreters.hooks import context_free
+from interpreters.lanes import NamedLanes
+from interpreters.requests import Handler, Request, Values, perform
+
+from .declarations import Declare, NewSlots
+from .lookup import Options
+from .slot_requests import Cell, PerLane, SlotRequest
+from .state_handler import StateHandler
+
+
+def trace_call(
+    run: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Jaxpr, Any, list[Any]]:
+    """Traces `run` on abstract arrays, passing other arguments as they are. Also gives the arrays."""
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    places = [index for index, leaf in enumerate(leaves) if _is_array(leaf)]
+
+    def call(*arrays: Any) -> Any:
+        traced = dict(zip(places, arrays, strict=True))
+        args, kwargs = jax.tree.unflatten(tree, [traced.get(index, leaf) for index, leaf in enumerate(leaves)])
+        return run(*args, **kwargs)
+
+    arrays = [leaves[index] for index in places]
+    avals = tuple(map(compat.abstract, arrays))
+    # Under `disable_jit`, JAX would skip untaken branches, and unroll loops.
+    with jax.disable_jit(False):
+        return *traces.trace_tree(call, jax.tree.structure((0,) * len(avals)), avals), arrays
+
+
+def _is_array(leaf: Any) -> bool:
+    numeric = isinstance(leaf, np.ndarray) and (jnp.issubdtype(leaf.dtype, jnp.number) or leaf.dtype == bool)
+    return numeric or isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class _Create(Declare):
+    """Stands for a slot's initial value until the trace is evaluated."""
+
+    hoisted = False
+
+    def results(self) -> Sequence[Aval]:
+        return self.type.here()
+
+
+class _Tracing(StateHandler):
+    """Runs the program on the slots that it declares, since an `init` may depend on earlier slots."""
+
+    slots: NewSlots
+
+    def __init__(self, slots: NewSlots) -> None:
+        super().__init__(slots, {})
+        self.created: dict[str, Values] = {}
+
+    def lanes(self) -> list[NamedLanes]:
+        return [NamedLanes(name) for name in self.slots.axis_names or () if compat.axis_is_bound(name)]
+
+    def check_axes(self, request: PerLane) -> None:
+        """The call that follows `.init` checks them."""
+
+    def initial(self, request: SlotRequest) -> Values:
+        return list(map(compat.zeros, request.type.here()))
+
+    def answer(self, request: Request, args: Values) -> Values:
+        name = request.address.name
+        if not isinstance(request, SlotRequest) or request.address.owner != self.slots.owner:
+            return super().answer(request, args)
+        cell = self.cells.get(name)
+        if cell and cell.value and [leaf.dtype for leaf in cell.value] != [a.dtype for a in request.type.avals]:
+            pairs = zip(cell.read(), request.type.avals, strict=True)
+            cell.write([leaf.astype(aval.dtype) for leaf, aval in pairs])
+        if not isinstance(request, Declare):
+            return super().answer(request, args)
+        if name not in self.created:
+            address = dataclasses.replace(request.address, path=None)
+            self.created[name] = _Create(address, request.type, request.recipe).staged(self.base, args)
+            self.cells.setdefault(name, Cell(self.created[name], {}))
+        return ()
+
+    def initial_state(self) -> dict[str, Any]:
+        state = {}
+        for name in self.slots.types:
+            kind = self.slots.type_of(name)
+            if name in self.slots.declared and name not in self.created:
+                raise refusal(
+                    f"The init of '{name}' depends on the arguments of a function that is only traced, as by "
+                    "eval_shape, so it has no value. Compute it from shapes."
+                )
+            state[name] = jax.tree.unflatten(kind.tree, self.created.get(name) or map(compat.zeros, kind.here()))
+        return state
+
+
+class _Creating(Handler):
+    def __init__(self, key: Any) -> None:
+        self.key = key
+
+    def answer(self, request: Request, args: Values) -> Values:
+        if not isinstance(request, _Create):
+            return perform(request, *args)
+        if not request.recipe.random:
+            return request.recipe.make(None, *args)
+        if self.key is None:
+            raise refusal(f"The initial value of {request} is random, so .init needs a key: jax.random.key(seed).")
+        words = compat.key_shape(self.key)[0]
+        digest = hashlib.shake_128(request.address.name.encode(errors="surrogatepass")).digest(4 * words)
+        return request.recipe.make(_key_for(self.key, np.frombuffer(digest, "<u4")), *args)
+
+
+@jax.jit
+@context_free
+def _key_for(key: jax.Array, name_digest: jax.Array) -> jax.Array:
+    return jax.random.wrap_key_data(jax.random.key_data(key) ^ name_digest, impl=jax.random.key_impl(key))
+
+
+def _typed_key(key: Any) -> Any:
+    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
+    if isinstance(key, jax.Array | np.ndarray):
+        if shape == () and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
+            return key
+        if (dtype, shape) == compat.raw_key_type():
+            return jax.random.wrap_key_data(key)
+    got = type(key).__name__ if dtype is None else f"{type(key).__name__} of {dtype}{list(shape or ())}"
+    raise refusal(f"The first argument of .init is one random key, jax.random.key(seed), or None. Got {got}.")
+
+
+def initialise(f: Callable[..., Any], options: Options, key: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    key = None if key is None else _typed_key(key)
+    slots = NewSlots(options, compat.abstract(jax.eval_shape(jax.random.key, 0) if key is None else key))
+
+    def run(*args: Any, **kwargs: Any) -> dict[str, Any]:
+        handler = _Tracing(slots)
+        handler.call(f, *args, **kwargs)
+        return handler.initial_state()
+
+    jaxpr, tree, arrays = without_logs().run(trace_call, run, args, kwargs)
+    part, used = needed_for(jaxpr, jaxpr.jaxpr.outvars)
+    inputs = [array for array, needed in zip(arrays, used, strict=True) if needed]
+    if any(isinstance(array, jax.ShapeDtypeStruct) for array in inputs):
+        raise _needs_data(jaxpr, tree, arrays)
+    return jax.tree.unflatten(tree, map(jnp.asarray, _Creating(key).run(compat.evaluate, part, *inputs)))
+
+
+def without_logs() -> context.Context:
+    current = context.current()
+    layers = tuple(layer for layer in current.layers if not layer.serves_later_rules)
+    return context.Context(current.path, layers, current)
+
+
+def _needs_data(jaxpr: Jaxpr, tree: Any, arrays: list[Any]) -> Exception:
+    def needs_data(outvars: Any) -> bool:
+        used = needed_for(jaxpr, jax.tree.leaves(outvars))[1]
+        return any(needed and isinstance(a, jax.ShapeDtypeStruct) for a, needed in zip(arrays, used, strict=True))
+
+    name = next(name for name, outvars in jax.tree.unflatten(tree, jaxpr.jaxpr.outvars).items() if needs_data(outvars))
+    return refusal(f"The init of '{name}' depends on the data in an argument. Pass an array, not a ShapeDtypeStruct.")

@@ -1,0 +1,186 @@
+"""From the name in a call to the slot that it means, through scopes, `only=` and stacked state."""
+
+import bisect
+import difflib
+import threading
+import weakref
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+
+from interpreters import compat, context
+from interpreters.errors import EffectError, refusal
+from interpreters.requests import Address
+
+from .patterns import Pattern, matches
+from .scopes import PARAMS, NameRoot, relative_to, root_of
+from .slot_types import SlotType, not_arrays, type_of
+
+RNG = "rng"
+#: The `Address.spelling` of a name that starts with "/".
+ROOTED = "/"
+
+
+class _Token:
+    """Stands for a large value in cache keys: equal values have the same token."""
+
+    def __init__(self) -> None:
+        self.views: dict[str, _Token] = {}
+
+
+_tokens: weakref.WeakValueDictionary[Hashable, _Token] = weakref.WeakValueDictionary()
+_tokens_lock = threading.RLock()
+
+
+def _token(value: Hashable) -> _Token:
+    with _tokens_lock:
+        return _tokens.setdefault(value, _Token())
+
+
+class Options(NamedTuple):
+    """The keyword arguments of `with_state`."""
+
+    only: Pattern | None = None
+    axis_names: tuple[Hashable, ...] | None = None
+
+
+class Slots(NameRoot):
+    """The slots of one call of a `with_state`: their names and types, not their values."""
+
+    def __init__(self, types: dict[str, SlotType | None], options: Options, token: Hashable = None) -> None:
+        current = context.current()
+        self.types, self.root = types, current.path
+        self.only, self.axis_names = options
+        #: The mesh axes along which each shard has its own copy of the state.
+        self.independent = frozenset(jax.sharding.get_abstract_mesh().manual_axes).difference(self.axis_names or ())
+        self.names = sorted(types)
+        self.token: Any = token or _token((tuple(self.names), tuple(map(types.get, self.names))))
+        self.owner = (sum(isinstance(layer, Slots) for layer in current.layers), self.token)
+        #: Entries that are no slots, kept to explain why if they are touched.
+        self.others: dict[str, Any] = {}
+
+    @classmethod
+    def of(cls, state: Mapping[str, Any], options: Options) -> "Slots":
+        layer = cls({name: type_of(slot) for name, slot in state.items()}, options)
+        layer.others = {name: state[name] for name, found in layer.types.items() if found is None}
+        return layer
+
+    def owns(self, slot: str) -> bool:
+        return self.only is None or matches(self.only, slot)
+
+    def view(self, path: str) -> Hashable:
+        scope = path[len(self.root) :]
+        if self.only is not None or not scope:
+            return self.token, self.independent, self.only, scope
+        if scope not in self.token.views:
+            visible = [name for prefix in (scope, PARAMS + scope) for name in self._starting_with(prefix)]
+            self.token.views[scope] = _token(tuple((relative_to(scope, name), self.types[name]) for name in visible))
+        return self.token, self.independent, self.token.views[scope]
+
+    def _starting_with(self, prefix: str) -> list[str]:
+        after = prefix[:-1] + chr(ord(prefix[-1]) + 1)
+        return self.names[bisect.bisect_left(self.names, prefix) : bisect.bisect_left(self.names, after)]
+
+    def type_of(self, slot: str) -> SlotType:
+        found = self.types.get(slot)
+        if found is None:
+            raise not_arrays(self.others[slot], f"'{slot}'") if slot in self.others else self.missing(slot)
+        return found
+
+    def missing(self, slot: str) -> EffectError:
+        nearest = difflib.get_close_matches(slot, self.types, n=1, cutoff=0)
+        hint = f"The nearest name is '{nearest[0]}'." if nearest else "The state is empty."
+        if slot == RNG:
+            hint = "Random keys are drawn from it: add it as jax.random.key(seed)."
+        return refusal(f"The state has no slot '{slot}'. {hint} Calling a function creates no slots; its .init does.")
+
+
+class Stack(context.Layer):
+    """One call of `fx.vmap` or `fx.scan`, inside which some slots lose an axis."""
+
+    def __init__(self, state_axes: tuple[tuple[Pattern, int | None], ...], size: Any, unit: str) -> None:
+        current = context.current()
+        self.state_axes, self.size, self.unit, self.root = state_axes, size, unit, current.path
+        self.number = sum(isinstance(layer, Stack) for layer in current.layers)
+
+    def view(self, path: str) -> Hashable:
+        return self.state_axes, self.size, self.root, path
+
+    def axis_of(self, slot: str, holder: Slots) -> int | None:
+        relative = relative_to(self.root[len(holder.root) :], slot)
+        if relative is None or slot == RNG:
+            return None
+        for pattern, axis in self.state_axes:
+            if matches(pattern, relative):
+                return axis
+        raise refusal(
+            f"No pattern in state_axes matches '{slot}', which it sees as '{relative}'. Give it an axis to have one "
+            f"value per {self.unit}, or None to share it."
+        )
+
+    def unstacked(self, stacked: SlotType, axis: int, slot: str) -> SlotType:
+        if not all(-aval.ndim <= axis < aval.ndim and aval.shape[axis] == self.size for aval in stacked.avals):
+            raise refusal(
+                f"'{slot}' has type {stacked}, but state_axes asks for one value per {self.unit}, {self.size} in all, "
+                f"along axis {axis}. Stack it, or make the state with .init."
+            )
+        return stacked.map(lambda aval: compat.mapped_aval(self.size, axis % aval.ndim, aval))
+
+    def stacked(self, single: SlotType, axis: int, slot: str) -> SlotType:
+        if not all(-aval.ndim - 1 <= axis <= aval.ndim for aval in single.avals):
+            raise refusal(f"state_axes stacks '{slot}' along axis {axis}, which its type {single} does not allow.")
+        return single.map(lambda aval: compat.unmapped_aval(self.size, axis % (aval.ndim + 1), aval))
+
+
+class Place(NamedTuple):
+    """A slot as one call reaches it."""
+
+    address: Address
+    holder: Slots
+    #: The calls that map over it, outermost first, each with its axis.
+    stacks: list[tuple[Stack, int]]
+
+    def type(self) -> SlotType:
+        found = self.holder.type_of(self.address.name)
+        for stack, axis in self.stacks:
+            found = stack.unstacked(found, axis, self.address.name)
+        return found
+
+
+def locate(name: str, prefix: str = "", *, full: bool = False) -> Place:
+    """Finds a slot. A `full` name ignores the scopes, but unlike one that starts with "/" it can be stacked."""
+    current = context.current()
+    rooted = name.startswith("/")
+    if full or (rooted and "/" in name[1:]):
+        current.pin()  # whether it is also one of the scope's own slots depends on the scope's name
+    if full and name.startswith(PARAMS):
+        name, prefix = name.removeprefix(PARAMS), PARAMS
+    path = (root_of(current) if full else current.path) + name
+    around: list[Stack] = []
+    for layer in reversed(current.layers):
+        if isinstance(layer, Stack):
+            around.insert(0, layer)
+        elif isinstance(layer, Slots) and layer.owns(slot := prefix + (name[1:] if rooted else path[len(layer.root) :])):
+            axes = [] if rooted else [(stack, stack.axis_of(slot, layer)) for stack in around]
+            stacks = [(stack, axis) for stack, axis in axes if axis is not None]
+            numbers = tuple((stack.number, axis) for stack, axis in stacks)
+            spelling = ROOTED if rooted else prefix
+            return Place(Address(layer.owner, slot, numbers, None if rooted or full else path, spelling), layer, stacks)
+    raise refusal(
+        f"Nothing handles the slot '{prefix}{name.removeprefix('/')}'. Call this code inside fx.with_state, and if that "
+        "has only=, let the pattern match or put another with_state around it."
+    )
+
+
+def visible_names() -> tuple[list[str], list[Slots]]:
+    """The full names of all slots that can be reached from here, and the layers that were searched."""
+    current = context.current()
+    root, names, inner = root_of(current), [], []
+    for layer in (layer for layer in reversed(current.layers) if isinstance(layer, Slots)):
+        found = (relative_to(root[len(layer.root) :], slot) for slot in layer.names if layer.owns(slot))
+        names += [name for name in found if name and not any(other.owns(name) for other in inner)]
+        inner.append(layer)
+        if layer.only is None:
+            break
+    return names, inner

@@ -1,0 +1,86 @@
+"""The handler that holds the values of one `with_state` call."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from interpreters import compat, context
+from interpreters.errors import refusal
+from interpreters.lanes import NamedLanes
+from interpreters.requests import Handler, Request, Values, perform
+from interpreters.sharded import across
+
+from .keys import LaneNumber
+from .lookup import Slots
+from .slot_requests import Add, Cell, Get, PerLane, ReadsOwnSum, Set, SlotRequest
+from .slot_types import as_leaves, as_weak_as, is_narrow_float
+
+
+class StateHandler(Handler):
+    def __init__(self, slots: Slots, state: Mapping[str, Any]) -> None:
+        self.slots, self.state = slots, state
+        self.cells: dict[str, Cell] = {}
+        self.read: set[str] = set()
+        self.changed: set[str] = set()
+
+    def call(self, fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        shared = across(self.lanes(), fun, self.slots.owner)
+        return context.current().within(self.slots).run(self.run, shared, *args, **kwargs)
+
+    def lanes(self) -> list[NamedLanes]:
+        for name in self.slots.axis_names or ():
+            if not compat.axis_is_bound(name):
+                raise refusal(f"with_state has axis_name={name!r}, but no vmap or shard_map around it has that axis.")
+        return [NamedLanes(name) for name in self.slots.axis_names or ()]
+
+    def changes(self) -> dict[str, Any]:
+        """The new values of the slots that have been written or added to."""
+        return {
+            name: jax.tree.unflatten(self.slots.type_of(name).tree, as_weak_as(cell.read(), self.state[name]))
+            for name, cell in self.cells.items()
+            if name in self.changed
+        }
+
+    def initial(self, request: SlotRequest) -> Values:
+        self.read.add(request.address.name)
+        return as_leaves(self.state[request.address.name], request.type, request.address)
+
+    def answer(self, request: Request, args: Values) -> Values:
+        if not isinstance(request, SlotRequest):
+            return perform(request, *args)
+        if request.address.owner != self.slots.owner or request.address.stacks:
+            return perform(request, *args) if self.slots.only is not None else request.unanswered()
+        if isinstance(request, PerLane):
+            self.check_axes(request)
+        if isinstance(request, LaneNumber):
+            return [np.uint32(0)]
+        if isinstance(request, ReadsOwnSum):
+            return ()
+        name = request.address.name
+        if name not in self.cells:
+            self.cells[name] = Cell(None if isinstance(request, Set) else self.initial(request), {})
+        cell = self.cells[name]
+        if isinstance(request, Get):
+            return cell.read()
+        self.changed.add(name)
+        if isinstance(request, Add):
+            cell.add(True, args)
+            if not any(map(is_narrow_float, request.type.avals)):
+                cell.write(cell.read())
+        else:
+            cell.write(args)
+        return ()
+
+    def check_axes(self, request: PerLane) -> None:
+        for name in () if isinstance(request.shared, bool) else request.shared:
+            if not compat.axis_is_bound(name):
+                raise refusal(f"shared= for {request} names the axis {name!r}, but no vmap or shard_map has that axis.")
+        mesh_axes = jax.sharding.get_abstract_mesh().manual_axes
+        if self.slots.axis_names is None and not all(map(request.must_be_common, mesh_axes)):
+            raise refusal(
+                f"This with_state is inside a shard_map over {mesh_axes}, so each shard has its own copy of {request}: "
+                "random keys would repeat and additions would be lost. Pass axis_name=... to with_state to share one "
+                "state, or axis_name=() for independent copies."
+            )

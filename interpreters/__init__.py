@@ -1,0 +1,1 @@
+"""Jaxpr machinery that knows no particular effect. docs/internals.md is the guided tour."""

@@ -1,0 +1,360 @@
+"""Every private JAX name that the library uses, and every difference between JAX versions."""
+
+import contextlib
+import functools
+import os
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax._src import (
+    ad_checkpoint,
+    ad_util,
+    api,
+    config,
+    core,
+    custom_derivatives,
+    dispatch,
+    dtypes,
+    effects,
+    pjit,
+    shard_map,
+    sharding_impls,
+    source_info_util,
+    util,
+)
+from jax._src import linear_util as lu
+from jax._src import mesh as mesh_lib
+from jax._src.api_util import resolve_kwargs as resolve_kwargs
+from jax._src.interpreters import ad, batching, mlir
+from jax._src.interpreters import partial_eval as pe
+from jax._src.lax import lax as lax_internal
+from jax._src.lax.control_flow import conditionals, loops
+from jax._src.random.core import default_prng_impl
+
+TESTED_VERSIONS = ((0, 10), (0, 11), (0, 12))
+
+# JAX changes these classes between versions, so they are left untyped.
+Trace = Any
+Jaxpr = Any
+Eqn = Any
+Aval = Any
+
+_core: Any = core
+_ClosedJaxpr: Any = _core.ClosedJaxpr if jax.__version_info__ < (0, 11) else core.Jaxpr
+Primitive: Any = core.Primitive
+Tracer: Any = core.Tracer
+Var: Any = core.Var
+JAXPR_TYPES: tuple[Any, ...] = (core.Jaxpr, _ClosedJaxpr)
+StagingTrace: Any = pe.DynamicJaxprTrace
+PartialEvalTrace: Any = pe.JaxprTrace
+PartialEvalTracer: Any = pe.JaxprTracer
+BatchTrace: Any = batching.BatchTrace
+BatchTracer: Any = batching.BatchTracer
+DIFFERENTIATING_TRACES: tuple[Any, ...] = (ad.JVPTrace, ad.LinearizeTrace)
+DIFFERENTIATING_TRACERS: tuple[Any, ...] = (ad.JVPTracer, ad.LinearizeTracer)
+Zero: Any = ad_util.Zero
+UNSPECIFIED = sharding_impls.UNSPECIFIED
+
+eval_trace: Trace = core.eval_trace
+#: What `Primitive.bind` makes the current trace while a rule runs.
+TRACE_DURING_BIND: Trace = eval_trace if jax.__version_info__ < (0, 11) else None
+under_trace: Callable[[Trace], Any] = core.set_current_trace
+is_top_level = core.trace_state_clean
+is_concrete = core.is_concrete
+abstract: Callable[[Any], Aval] = core.shaped_abstractify
+zeros: Callable[[Aval], Any] = ad_util.zeros_like_aval
+mapped_aval: Callable[..., Aval] = core.mapped_aval
+unmapped_aval: Callable[..., Aval] = core.unmapped_aval
+source_here: Callable[[], Any] = source_info_util.current
+cached_per_jaxpr: Callable[..., Any] = util.weakref_lru_cache
+jit_p: Any = pjit.jit_p
+
+# What hooks.py wraps, as (owner, attribute).
+BIND = (core.Primitive, "bind_with_trace")
+BIND_SHARD_MAP = (shard_map.ShardMapPrimitive, "bind_with_trace")
+BIND_CUSTOM_JVP = (custom_derivatives.CustomJVPCallPrimitive, "bind_with_trace")
+BIND_CUSTOM_VJP = (custom_derivatives.CustomVJPCallPrimitive, "bind_with_trace")
+BIND_CALLS = [(_core.CallPrimitive, "bind_with_trace")] if jax.__version_info__ < (0, 11) else []
+TRACE_JIT = (pjit, "_infer_params")
+RUN_JIT = (pjit, "_run_python_pjit")
+COMPILE_PRIMITIVE = (dispatch, "xla_primitive_callable")
+INTERNAL_VMAP = (api, "vmap")
+LINEARIZE = (ad, "linearize")
+BACKWARD_PASS = (ad, "backward_pass3")
+MASKING_BATCHERS = (conditionals.cond_p, loops.while_p)
+batching_rules: Any = batching.fancy_primitive_batchers
+
+# Options that swap in implementations whose bodies are not ordinary jaxpr parameters.
+_UNSUPPORTED_OPTIONS = ("jax_remat3", "jax_custom_vjp3", "jax_custom_jvp3", "jax_scan3")
+
+
+class _Unhandled(effects.Effect):
+    def __repr__(self) -> str:
+        return "UnhandledEffect"
+
+
+EFFECT = _Unhandled()
+for _allowed in (
+    effects.control_flow_allowed_effects,
+    effects.custom_derivatives_allowed_effects,
+    effects.remat_allowed_effects,
+    effects.partial_eval_kept_effects,
+    effects.lowerable_effects,
+):
+    _allowed.add_type(_Unhandled)
+
+register_lowering: Callable[..., Any] = mlir.register_lowering
+register_linear: Callable[..., Any] = ad.deflinear2
+
+
+def current_trace() -> Trace:
+    return core.trace_ctx.trace
+
+
+def axis_is_bound(name: Any) -> bool:
+    return core.get_axis_env().axis_exists(name)
+
+
+def checks_vma() -> bool:
+    return config._check_vma.value
+
+
+def jit_is_disabled() -> bool:
+    return config.disable_jit.value
+
+
+def unsupported_options() -> list[str]:
+    return [name for name in _UNSUPPORTED_OPTIONS if getattr(jax.config, name, False)]
+
+
+def hide_from_tracebacks(package_file: str) -> None:
+    """Makes JAX attribute equations to the user's line rather than to this package."""
+    source_info_util.register_exclusion(os.path.dirname(package_file) + os.sep)
+
+
+def at_source(source: Any) -> Any:
+    return source_info_util.user_context(source.traceback)
+
+
+def user_line(source: Any) -> tuple[str, int] | None:
+    frame = source_info_util.user_frame(source.traceback)
+    return frame and (frame.file_name, frame.start_line)
+
+
+def convert(value: Any, dtype: Any, *, weak: bool = False) -> Any:
+    return lax_internal._convert_element_type(value, dtype, weak_type=weak)
+
+
+def varying_axes(aval: Aval) -> frozenset[Any]:
+    return aval.mat.varying
+
+
+def trace_flat(fun: Callable[..., Sequence[Any]], avals: Sequence[Aval]) -> Jaxpr:
+    debug = core.DebugInfo("with_state", getattr(fun, "__name__", "body"), None, None)
+    jaxpr, _, consts = pe.trace_to_jaxpr_dynamic(lu.wrap_init(fun, debug_info=debug), avals)
+    return _ClosedJaxpr(jaxpr, consts)
+
+
+def closed(jaxpr: Jaxpr) -> Jaxpr:
+    return jaxpr if isinstance(jaxpr, _ClosedJaxpr) else _ClosedJaxpr(jaxpr, ())
+
+
+def evaluate(jaxpr: Jaxpr, *args: Any, keep_lines: bool = True) -> list[Any]:
+    jaxpr = closed(jaxpr)
+    return core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *args, propagate_source_info=keep_lines)
+
+
+def with_equations(
+    jaxpr: Jaxpr, eqns: Sequence[Eqn], invars: Sequence[Any], outvars: Sequence[Any], consts: dict[Any, Any]
+) -> Jaxpr:
+    """A closed jaxpr made of parts of `jaxpr`."""
+    debug = closed(jaxpr).jaxpr.debug_info.with_unknown_names()
+    found = pe.make_jaxpr_effects(list(consts), invars, outvars, eqns)
+    part = _core.Jaxpr(list(consts), invars, outvars, eqns, found, debug)
+    return _ClosedJaxpr(part, list(consts.values()))
+
+
+def stage(trace: Trace, primitive: Any, args: Sequence[Any], avals: Sequence[Aval], params: Any, pure: bool) -> Any:
+    """Appends an equation to a staging trace, bypassing constant folding."""
+    source = source_here()
+    tracers = [trace.to_jaxpr_tracer(dtypes.canonicalize_value(arg), source) for arg in args]
+    return trace.emit_eqn(tracers, avals, primitive, params, frozenset() if pure else {EFFECT}, source)
+
+
+def stage_unknown(
+    trace: Trace, primitive: Any, args: Sequence[Any], avals: Sequence[Aval], params: Any, found: Any = (EFFECT,)
+) -> Any:
+    """Defers an equation under partial evaluation, even if all its operands are known."""
+    tracers = [trace.instantiate_const(trace.to_jaxpr_tracer(arg)) for arg in args]
+    outs = [pe.JaxprTracer(trace, pe.PartialVal.unknown(aval), None) for aval in avals]
+    recipe = pe.new_eqn_recipe(trace, tracers, outs, primitive, params, set(found), source_here())
+    trace.effect_handles.append(pe.EffectHandle(tracers, recipe))
+    for out in outs:
+        out.recipe = recipe
+    return outs
+
+
+def is_probe(trace: Trace) -> bool:
+    """Whether this is Flax's trial trace of a scan body, whose live equations it then evaluates."""
+    return getattr(trace.frame.debug_info, "traced_for", None) == "flax scan"
+
+
+def runs_known_part_once(trace: Trace) -> bool:
+    """Whether a partial evaluation is the program's one real run, not a trial or a loop-hoisting pass."""
+    if "runs_once" not in vars(trace):
+        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
+        makers = [
+            (frame.f_code.co_name, caller.f_code.co_name)
+            for frame, caller in _with_real_callers(frames)
+            if frame.f_code.co_name.startswith(("linearize_from_jvp", "trace_to_jaxpr_nounits"))
+            and frame.f_locals.get("trace") is trace
+        ]
+        trace.runs_once = any(
+            maker == "linearize_from_jvp" or caller.endswith("linear_transpose") for maker, caller in makers
+        )
+    return trace.runs_once
+
+
+def _with_real_callers(frames: list[Any]) -> Iterator[tuple[Any, Any]]:
+    frames = [frame for frame in frames if frame.f_code.co_name != "wrapper"]  # the profiler's annotation
+    return zip(frames, frames[1:], strict=False)
+
+
+def drops_jvp_rule(trace: Trace, args: Sequence[Any]) -> bool:
+    """Before 0.12, JAX loses the rules of `custom_jvp` functions as it hoists constants out of a linearized scan."""
+    if jax.__version_info__ >= (0, 12) or not isinstance(trace, pe.JaxprTrace):
+        return False
+    names = (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe()))
+    passes = (name for name in names if name in ("_scan_known_hoisting", "linearize_from_jvp"))
+    return next(passes, None) == "_scan_known_hoisting" and not all(trace.to_jaxpr_tracer(x).is_known() for x in args)
+
+
+def is_jacfwd_frame(frame: Any) -> bool:
+    return frame.f_globals is vars(api) and frame.f_code.co_qualname.startswith("jacfwd.")
+
+
+def tangent_trace(trace: Trace) -> Trace:
+    return trace.tangent_trace if isinstance(trace, ad.LinearizeTrace) else trace.parent_trace
+
+
+def with_tangent(trace: Trace, primal: Any, tangent: Any) -> Any:
+    return (ad.LinearizeTracer if isinstance(trace, ad.LinearizeTrace) else ad.JVPTracer)(trace, primal, tangent)
+
+
+def lanes_to_axis(trace: Trace, value: Any, axis: int) -> Any:
+    """One value per lane as an array of the parent trace, with the lanes along `axis`."""
+    value, dim = trace.to_batch_info(value)
+    if dim is None:
+        return batching.broadcast(value, trace.axis_data.size, axis, trace.axis_data.explicit_mesh_axis)
+    return batching.moveaxis(value, dim, axis)
+
+
+def outside_lanes(trace: Trace) -> Any:
+    return core.remove_explicit_mesh_axis_names(trace.axis_data.explicit_mesh_axis)
+
+
+def scan_operand_counts(params: dict[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "ft_in" in params:
+        consts, carry, _ = params["ft_in"].unpack()
+        return len(consts), len(carry)
+    return params["num_consts"], params["num_carry"]
+
+
+def switch(index: Any, branches: Sequence[Callable[..., Any]], params: dict[str, Any]) -> Any:
+    """`lax.switch` on an index that is in range, keeping the platforms of `lax.platform_dependent`."""
+    return conditionals._switch_internal(index, branches, (), branches_platforms=params.get("branches_platforms"))
+
+
+def bind_checkpoint(jaxpr: Jaxpr, args: Sequence[Any], params: dict[str, Any]) -> Any:
+    prevent_cse = params["prevent_cse"]
+    if isinstance(prevent_cse, tuple):
+        prevent_cse = (False,) * len(jaxpr.consts) + prevent_cse + (True,) * (len(args) - len(prevent_cse))
+    body = without_constants(jaxpr).jaxpr
+    return ad_checkpoint.remat_p.bind(*jaxpr.consts, *args, **{**params, "jaxpr": body, "prevent_cse": prevent_cse})
+
+
+def jit_result(traced: Any, args: Sequence[Any]) -> tuple[Any, ...]:
+    """What `RUN_JIT` returns, for a top-level call that must go through `bind` and stay off the C++ fast path."""
+    outs = jit_p.bind(*args, **traced.params)
+    return jax.tree.unflatten(traced.out_tree, outs), outs, traced.out_tree, args, traced.params["jaxpr"], None, None, []
+
+
+def is_eager_primitive(fun: Any) -> bool:
+    return getattr(fun, "_apply_primitive", False)
+
+
+def is_array_library(fun: Any) -> bool:
+    """Whether `fun` belongs to the parts of JAX that compute on arrays, as opposed to transforming functions."""
+    module = getattr(fun, "__module__", None) or ""
+    libraries = ("numpy", "nn", "random", "prng", "image", "lax", "scipy.special", "scipy.linalg", "scipy.stats")
+    return module.startswith(tuple("jax._src." + name for name in libraries)) and ".control_flow" not in module
+
+
+@lu.transformation2
+def around_rule(rule: Callable[..., Any], run: Callable[..., Any], note: Any, *args: Any) -> Any:
+    """Called with a flat custom rule, `run` and `note`: the rule, with each call made by `run(call, note)`."""
+    return run(functools.partial(rule, *args), note)
+
+
+def linearized_jaxpr(result: Sequence[Any]) -> Jaxpr:
+    return result[2]
+
+
+def is_ref(aval: Aval) -> bool:
+    return isinstance(aval, jax.ref.AbstractRef)
+
+
+def is_collective(eqn: Eqn) -> bool:
+    return eqn.primitive.name in ("psum", "psum_invariant", "pmax", "pmin") or "axis_name" in eqn.params
+
+
+def is_plain_custom_function(custom: Any) -> bool:
+    """False for the kinds of `custom_vjp` that JAX 0.12 adds, whose rules have other signatures."""
+    return not any(getattr(custom, name, None) for name in ("with_logs", "with_accums", "remat_rules"))
+
+
+def is_array_library_rule(custom: Any) -> bool:
+    """Whether a custom function is JAX's own, such as `relu`, and not a user's that borrows its name."""
+    code = getattr(custom.fun, "__code__", None) or getattr(getattr(custom.fun, "_fun", None), "__code__", None)
+    rule = getattr(getattr(custom, "jvp", None) or getattr(custom, "bwd", None), "__code__", None)
+    codes = [code, rule]
+    return is_array_library(custom.fun) and all(c and c.co_filename.startswith(jax.__path__[0] + os.sep) for c in codes)
+
+
+def scalar_type(dtype: Any, varying: frozenset[Any]) -> Aval:
+    sharding = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
+    aval = core.ShapedArray((), jax.numpy.dtype(dtype), sharding=sharding)
+    return aval.update(manual_axis_type=aval.mat.update(varying=varying))
+
+
+def raw_key_type() -> tuple[Any, tuple[int, ...]]:
+    return jax.numpy.dtype("uint32"), default_prng_impl().key_shape
+
+
+def without_constants(jaxpr: Jaxpr) -> Jaxpr:
+    """`jaxpr` with its constants as its first inputs."""
+    return _ClosedJaxpr(pe.convert_constvars_jaxpr(jaxpr.jaxpr), ())
+
+
+def replicated_type(aval: Aval, mesh: Any) -> Aval:
+    return core.ShapedArray(aval.shape, aval.dtype, sharding=jax.NamedSharding(mesh, jax.P()))
+
+
+@contextlib.contextmanager
+def outside_shard_map(mesh: Any) -> Iterator[None]:
+    with mesh_lib.use_abstract_mesh(mesh), config._check_vma(bool(mesh.manual_axes) and checks_vma()):
+        yield
+
+
+def is_traced_only() -> bool:
+    """Whether the innermost `jit` on the Python stack is only being traced, as by `eval_shape` and `make_jaxpr`."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next(frame for frame in frames if frame.f_globals is vars(pjit)).f_code.co_name == "jit_trace"
+
+
+def key_shape(key: Any) -> tuple[int, ...]:
+    return key.dtype._impl.key_shape

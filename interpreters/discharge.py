@@ -1,0 +1,81 @@
+"""Turns a construct whose bodies have effects into a pure construct between first-order requests."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+import jax
+
+from . import compat, traces
+from .channels import Crossing, Passage, Runs, sites_of
+from .compat import Jaxpr
+from .requests import Handler, Request, Values, perform
+from .tangents import forbid_derivative
+
+T = TypeVar("T")
+#: Builds the pure construct from its operands and the channels' inputs and carries.
+#: Gives the construct's results and the channels' carries and outputs.
+Rebuild = Callable[[Crossing, Values, Values, Values], tuple[Values, Values, Values]]
+
+ONCE = Passage(Runs.ONCE)
+
+
+def cross(bodies: Sequence[Jaxpr], passage: Passage) -> Crossing:
+    return Crossing(sites_of(bodies), lambda _: passage)
+
+
+def discharge(crossing: Crossing, args: Values, rebuild: Rebuild, body: Jaxpr, key: Hashable) -> Values:
+    """Runs the pure construct. `body` and `key` identify it, so that it is traced and compiled only once."""
+    given, carries = crossing.enter()
+    results, carries, outputs = run_pure(crossing, rebuild, body, key, args, given, carries)
+    crossing.leave(carries, outputs)
+    return results
+
+
+def run_pure(crossing: Crossing, rebuild: Rebuild, body: Jaxpr, key: Hashable, *inputs: Values) -> Any:
+    leaves, tree, avals = traces.flat_types(tuple(map(list, inputs)))
+    entry = _rebuilt(body, key, tree, avals)
+    if not entry:
+        with jax.disable_jit(False):
+            entry.extend(traces.trace_tree(lambda *values: rebuild(crossing, *values), tree, avals))
+    jaxpr, out_tree = entry[:2]
+    outs = _Seal(crossing).run(compat.evaluate, jaxpr, *leaves, keep_lines=False)
+    return jax.tree.unflatten(out_tree, outs)
+
+
+@compat.cached_per_jaxpr
+def _rebuilt(body: Jaxpr, key: Hashable, tree: Any, avals: Any) -> list[Any]:
+    return []
+
+
+class _Seal(Handler):
+    """Watches a pure construct, in which a derivative rule may yet make requests that bypass the channels."""
+
+    watches = True
+
+    def __init__(self, crossing: Crossing) -> None:
+        self.crossing = crossing
+
+    def answer(self, request: Request, args: Values) -> Values:
+        self.crossing.check_bypass(request)
+        return perform(request, *args)
+
+
+class _LateMutations(Handler):
+    watches = True
+
+    def __init__(self) -> None:
+        self.seen: dict[Any, Request] = {}
+
+    def answer(self, request: Request, args: Values) -> Values:
+        if request.mutates:
+            self.seen[request.address] = request
+        return perform(request, *args)
+
+
+def bind_differentiated(bind: Callable[[], T], operands: Values) -> T:
+    """Binds a pure construct under a differentiation, whose remembered tangents its rules' writes bypass."""
+    late = _LateMutations()
+    results = late.run(bind)
+    for request in late.seen.values():
+        request.taint(lambda value, request=request: forbid_derivative(value, operands, str(request)))
+    return results

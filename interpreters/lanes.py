@@ -1,0 +1,125 @@
+"""The lanes of a `vmap` and the shards of a `shard_map`, behind one interface."""
+
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from . import compat
+
+if TYPE_CHECKING:
+    from .requests import Request
+
+#: The axis name given to the `vmap` inside `jacfwd`.
+JACOBIAN_AXIS = "<jacfwd>"
+
+
+class Lanes:
+    """One axis of lanes. Its methods take values from inside the lanes and give values for outside them."""
+
+    name: Hashable
+    size: Any
+    #: The name again, if it is that of a mesh axis.
+    mesh_axes: frozenset[Hashable] = frozenset()
+
+    def common(self, request: "Request", values: Sequence[Any]) -> list[Any]:
+        """The values, which must be the same in all lanes."""
+        raise NotImplementedError
+
+    def total(self, value: Any) -> Any:
+        raise NotImplementedError
+
+    def gather(self, value: Any) -> Any:
+        """The value of each lane, along a new leading axis."""
+        raise NotImplementedError
+
+    def numbered(self, first: Any) -> Any:
+        """For use inside the lanes: `first` plus the lane's index."""
+        raise NotImplementedError
+
+
+class VmapLanes(Lanes):
+    """A `vmap` between the request and its handler."""
+
+    def __init__(self, trace: compat.Trace) -> None:
+        self.trace, self.name, self.size = trace, trace.axis_data.name, trace.axis_data.size
+
+    def varies(self, value: Any) -> bool:
+        return self.trace.to_batch_info(value)[1] is not None
+
+    def common(self, request: "Request", values: Sequence[Any]) -> list[Any]:
+        if any(map(self.varies, values)):
+            raise request.differs()
+        return [self.trace.to_batch_info(value)[0] for value in values]
+
+    def total(self, value: Any) -> Any:
+        value, dim = self.trace.to_batch_info(value)
+        if dim is None:
+            return value * jnp.asarray(self.size).astype(value.dtype)
+        return lax.reduce_sum(value, (dim,))
+
+    def gather(self, value: Any, axis: int = 0) -> Any:
+        return compat.lanes_to_axis(self.trace, value, axis)
+
+    def scatter(self, value: Any, axis: int = 0) -> Any:
+        """The inverse of `gather`."""
+        return compat.BatchTracer(self.trace, value, axis)
+
+    def numbered(self, first: Any) -> Any:
+        indices = lax.iota(first.dtype, self.size)
+        if mesh_axes := self.trace.axis_data.explicit_mesh_axis:
+            indices = jax.sharding.reshard(indices, jax.P(mesh_axes))
+        return self.scatter(first + indices)
+
+
+class NamedLanes(Lanes):
+    """An axis that is bound around the handler, and so is reached by collectives."""
+
+    def __init__(self, name: Hashable) -> None:
+        self.name, self.size = name, lax.axis_size(name)
+        self.mesh_axes = frozenset([name]) & frozenset(jax.sharding.get_abstract_mesh().manual_axes)
+
+    def varies(self, value: Any) -> bool:
+        return self.name in compat.varying_axes(jax.typeof(value))
+
+    def common(self, request: "Request", values: Sequence[Any]) -> list[Any]:
+        if not self.mesh_axes:
+            return [_common_p.bind(value, axis=self.name, request_=request) for value in values]
+        if any(map(self.varies, values)):
+            raise request.differs()
+        return list(values)
+
+    def total(self, value: Any) -> Any:
+        return lax.psum(value, self.name)
+
+    def gather(self, value: Any) -> Any:
+        return lax.all_gather(value, self.name, to="invarying" if compat.checks_vma() else "varying")
+
+    def numbered(self, first: Any) -> Any:
+        return first + lax.axis_index(self.name).astype(first.dtype)
+
+
+class CheckedShards(NamedLanes):
+    """A mesh axis along which the operands are already known to be common, whatever their types say."""
+
+    def common(self, request: "Request", values: Sequence[Any]) -> list[Any]:
+        return [self.gather(value)[0] if self.varies(value) else value for value in values]
+
+
+def _batch_common(axis_data: Any, values: Any, dims: Any, *, axis: Hashable, request_: "Request") -> Any:
+    if axis_data.name != axis:
+        return _common_p.bind(*values, axis=axis, request_=request_), dims[0]
+    if dims[0] is not None:
+        raise request_.differs()
+    return values[0], None
+
+
+# With a `jit` in between, only the outer `vmap` can tell whether a value is batched. It removes this check.
+_common_p = compat.Primitive("common_to_lanes")
+_common_p.def_impl(lambda value, **_: value)
+_common_p.def_abstract_eval(lambda aval, **_: aval)
+compat.register_lowering(_common_p, lambda _, value, **__: [value])
+compat.register_linear(_common_p, lambda cotangent, _, **__: [cotangent])
+compat.batching_rules[_common_p] = _batch_common

@@ -1,0 +1,91 @@
+"""Derivatives through effects: the tangents that a differentiation remembers, and those it must not use."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+from jax.custom_derivatives import SymbolicZero
+
+from . import compat
+from .errors import refusal
+
+
+class Tangents:
+    """One level of `grad` or `jvp`. A tangent of None is zero."""
+
+    def __init__(self, trace: compat.Trace) -> None:
+        self.trace = trace
+        # Kept on the trace, so that it ends with the differentiation.
+        self.memory: dict[Hashable, Any] = vars(trace).setdefault("remembered_tangents", {})
+
+    def split(self, values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        pairs = [self.trace.to_primal_tangent_pair(value) for value in values]
+        return [primal for primal, _ in pairs], [None if type(dot) is compat.Zero else dot for _, dot in pairs]
+
+    def join(self, primal: Any, tangent: Any) -> Any:
+        return primal if tangent is None else compat.with_tangent(self.trace, primal, tangent)
+
+    def arithmetic(self) -> Any:
+        """The context in which to compute with tangents."""
+        return compat.under_trace(compat.tangent_trace(self.trace))
+
+
+def forbid_derivative(value: Any, sources: Sequence[Any], names: str) -> Any:
+    """`value`, whose derivative with respect to `sources` is refused if anything uses it.
+
+    Refusing late lets JAX's dead-code elimination spare statistics, whose derivatives nobody wants.
+    """
+    sources = [source for source in sources if _is_inexact(source)]
+    return _forbid(names, value, sources) if sources and _is_inexact(value) else value
+
+
+def _is_inexact(value: Any) -> bool:
+    aval = jax.typeof(value)
+    return not isinstance(aval, jax.ref.AbstractRef) and jax.dtypes.issubdtype(aval.dtype, jax.numpy.inexact)
+
+
+def _slot_inside_custom_function(names: str, value: Any, sources: list[Any]) -> Any:
+    return value
+
+
+_forbid = jax.custom_jvp(_slot_inside_custom_function, nondiff_argnums=(0,))
+vars(_forbid)["context_free"] = True
+
+
+def _forbid_jvp(names: str, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    (value, sources), (dot, source_dots) = primals, tangents
+    live = [tangent for tangent in source_dots if not isinstance(tangent, SymbolicZero)]
+    out = _forbid(names, value, sources)
+    if not live:
+        return out, dot
+    return out, _unknown_tangent_p.bind(*live, aval=jax.typeof(out).to_tangent_aval(), names=names)
+
+
+_forbid.defjvp(_forbid_jvp, symbolic_zeros=True)
+
+
+def _refuse(*_: Any, names: str, **__: Any) -> Any:
+    raise refusal(
+        f"A derivative would have to pass through {names} inside a custom_jvp or custom_vjp function, whose rule "
+        "knows nothing of it. Read the slot outside the function and pass it in, or return the value and write it "
+        "outside. If no derivative is wanted, apply jax.lax.stop_gradient to what you read."
+    )
+
+
+def _transpose(cotangent: Any, *operands: Any, names: str, aval: compat.Aval) -> list[None]:
+    return [None] * len(operands) if type(cotangent) is compat.Zero else _refuse(names=names)
+
+
+def _batch(axis: Any, operands: Any, dims: Any, *, aval: compat.Aval, names: str) -> tuple[Any, int | None]:
+    if all(dim is None for dim in dims):
+        return _unknown_tangent_p.bind(*operands, aval=aval, names=names), None
+    aval = compat.unmapped_aval(axis.size, 0, aval, axis.explicit_mesh_axis)
+    return _unknown_tangent_p.bind(*operands, aval=aval, names=names), 0
+
+
+_unknown_tangent_p = compat.Primitive("unknown_tangent")
+_unknown_tangent_p.def_impl(_refuse)
+_unknown_tangent_p.def_abstract_eval(lambda *_, aval, names: aval)
+compat.register_lowering(_unknown_tangent_p, _refuse)
+compat.register_linear(_unknown_tangent_p, _transpose)
+compat.batching_rules[_unknown_tangent_p] = _batch

@@ -1,0 +1,85 @@
+"""Questions about JAX's stack of transformations, and tracing of pytree functions."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+
+from . import compat
+from .compat import Aval, Jaxpr, Trace
+
+
+def chain(trace: Trace) -> Iterator[Trace]:
+    """`trace` and the traces that see its operations, down to the one that stages or evaluates them."""
+    while trace is not None:
+        yield trace
+        trace = None if isinstance(trace, compat.StagingTrace) else getattr(trace, "parent_trace", None)
+
+
+def level(trace: Trace) -> Trace:
+    """The trace in which operations under `trace` end up."""
+    while not isinstance(trace, compat.StagingTrace) and (parent := getattr(trace, "parent_trace", None)):
+        trace = parent
+    return trace
+
+
+def encloses(outer: Trace, trace: Trace) -> bool:
+    while trace is not None and trace is not outer:
+        trace = getattr(trace, "parent_trace", None)
+    return trace is outer
+
+
+def differentiating(trace: Trace) -> list[Trace]:
+    return [link for link in chain(trace) if isinstance(link, compat.DIFFERENTIATING_TRACES)]
+
+
+def peel(value: Any) -> Iterator[Any]:
+    """The tracers that wrap a value, outermost first."""
+    while isinstance(value, compat.Tracer):
+        yield value
+        if isinstance(value, compat.BatchTracer):
+            value = value.val
+        elif isinstance(value, compat.PartialEvalTracer):
+            value = value.pval.get_known()
+        else:
+            value = value.primal if isinstance(value, compat.DIFFERENTIATING_TRACERS) else None
+
+
+def has_tangent(value: Any) -> bool:
+    return any(
+        isinstance(tracer, compat.DIFFERENTIATING_TRACERS) and type(tracer.tangent) is not compat.Zero
+        for tracer in peel(value)
+    )
+
+
+def flat_types(args: Any) -> tuple[list[Any], Any, tuple[Aval, ...]]:
+    leaves, tree = jax.tree.flatten(args)
+    return leaves, tree, tuple(map(jax.typeof, leaves))
+
+
+def trace_tree(fun: Callable[..., Any], tree: Any, avals: tuple[Aval, ...]) -> tuple[Jaxpr, Any]:
+    """Runs `fun` once on abstract arguments. Gives its closed jaxpr and the structure of its result."""
+    out_trees = []
+
+    def body(*leaves: Any) -> list[Any]:
+        outs, out_tree = jax.tree.flatten(fun(*jax.tree.unflatten(tree, leaves)))
+        out_trees.append(out_tree)
+        return outs
+
+    return compat.trace_flat(body, avals), out_trees[0]
+
+
+def vary(tree: Any, axes: frozenset[Any]) -> Any:
+    """Types every leaf as differing between the shards of `axes`."""
+
+    def widen(leaf: Any) -> Any:
+        missing = axes - compat.varying_axes(jax.typeof(leaf))
+        return jax.lax.pcast(leaf, tuple(missing), to="varying") if missing else leaf
+
+    return jax.tree.map(widen, tree) if axes else tree
+
+
+def wraps(fun: Any) -> Callable[[Any], Any]:
+    """`functools.wraps` without the `__dict__`, which would lend a jitted function's internals to its wrapper."""
+    return functools.wraps(fun, updated=())
