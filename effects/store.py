@@ -1,7 +1,8 @@
 """`Store`: state that simply persists between compiled steps."""
 
-import inspect
-import itertools
+import collections
+import functools
+import operator
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
@@ -12,14 +13,11 @@ import jax
 from interpreters import compat, traces
 from interpreters.errors import refusal
 
-from .interrupts import Uninterrupted
-from .lookup import Options, Slots
+from .interrupts import run_whole
 from .patterns import as_dict
-from .slot_types import as_leaves, checked_type_of
-from .state_handler import StateHandler
-
-#: An array with more bytes than this is only copied before donation if something else really refers to it.
-_LARGE = 1 << 20
+from .slot_types import SlotType, as_leaves, checked_type_of
+from .stateful import with_state
+from .steps import LARGE, Key, Layout, Plan, Replan, Step, keys_of
 
 
 class Store(MutableMapping[str, Any]):
@@ -34,57 +32,125 @@ class Store(MutableMapping[str, Any]):
 
     def __init__(self, state: Mapping[str, Any] | None = None) -> None:
         self._lock = threading.RLock()
-        self._slots: dict[str, Any] = {}
-        self._types: dict[str, Any] = {}
-        #: Changes with the names or types of the slots.
-        self._layout = object()
-        #: The slots whose arrays a user may hold, which therefore cannot be donated.
-        self._lent: set[str] = set()
-        #: The step that ran last. It keeps its slots in flat lists until something else needs them.
-        self._resident: _Step | None = None
+        #: For each slot, its type and the keys of its leaves in `_arrays`.
+        self._slots: dict[str, tuple[SlotType, list[Key]]] = {}
+        self._arrays: dict[Key, Any] = {}
+        #: Equal for equal names and types, and None when they have changed.
+        self._layout: Layout | None = None
+        #: The arrays that a user may hold, which therefore cannot be donated.
+        self._lent: set[Key] = set()
+        #: A step's plan and result, from the instant that it returns until its arrays are stored.
+        self._finished: list[tuple[Plan, Any]] = []
         self.update(as_dict({} if state is None else state))
 
     def jit(self, f: Callable[..., Any], **jit_options: Any) -> Callable[..., Any]:
         """Compiles `f`. Calling the result gives `f`'s result and updates the store. The options are `jax.jit`'s."""
-        step = _Step(self, f, jit_options)
+        step = Step(f, jit_options)
 
         @traces.wraps(f)
         def run(*args: Any, **kwargs: Any) -> Any:
-            return step.run(args, kwargs)
+            if not compat.is_top_level():
+                raise refusal(
+                    f"The step '{getattr(f, '__name__', f)}' of a Store is called while JAX is tracing, so its update "
+                    "would not happen with each run. Call the plain function inside one step, or use with_state."
+                )
+            with self._lock:
+                self._settle()
+                if compat.jit_is_disabled():
+                    return self._run_in_python(f, args, kwargs)
+                if self._layout is None:
+                    self._layout = frozenset((name, kind) for name, (kind, _) in self._slots.items())
+                plan = step.plan_for(self._layout)
+                while True:
+                    try:
+                        return self._run(plan, args, kwargs)
+                    except Replan as replan:
+                        plan = replan.plan
 
         return run
 
-    def _settled(self) -> dict[str, Any]:
-        if self._resident is not None:
-            self._slots.update(self._resident.written_slots())
-            resident, self._resident = self._resident, None
-            resident.release()
-        return self._slots
+    def _run_in_python(self, f: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        out, state = with_state(f)(self, *args, **kwargs)
+        self._arrays |= {
+            key: leaf for name, (_, keys) in self._slots.items() for key, leaf in zip(keys, jax.tree.leaves(state[name]), strict=True)
+        }
+        return out
+
+    def _run(self, plan: Plan, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self._lent and not self._lent.isdisjoint(plan.written):
+            self._take_back([key for key in plan.written if key in self._lent])
+        fetch = self._arrays.__getitem__
+        donated = list(map(fetch, plan.written))
+        call = functools.partial(plan.call, donated, list(map(fetch, plan.read)), *args, **kwargs)
+        results = []
+
+        def action() -> None:
+            # No bytecode runs between the call and the append, so no signal handler can.
+            self._finished.extend(zip([plan], map(operator.call, [call]), strict=False))
+            results.append(self._finished[0][1][0])
+            self._settle()
+
+        run_whole(action, donated)
+        return results.pop()
+
+    def _settle(self) -> None:
+        if self._finished:
+            plan, (_, arrays) = self._finished[0]
+            self._arrays.update(zip(plan.written, arrays, strict=True))
+            self._finished.clear()
+
+    def _take_back(self, keys: list[Key]) -> None:
+        """Replaces arrays that a user may hold by copies."""
+        large = [key for key in keys if self._arrays[key].nbytes > LARGE]
+        ours = set(self._only_ours(large)) if large else ()
+        shared = [key for key in keys if key not in ours]
+        copies = jax.device_put([self._arrays[key] for key in shared], may_alias=False)
+        self._arrays.update(zip(shared, copies, strict=True))
+        self._lent.difference_update(keys)
+
+    def _only_ours(self, keys: list[Key]) -> list[Key]:
+        probe = {0: object()}
+        keys = [key for key in keys if sys.getrefcount(self._arrays[key]) == sys.getrefcount(probe[0])]
+        # Two array objects can share a buffer, as after `device_put`.
+        shapes = {self._arrays[key].shape for key in keys}
+        alike = (array for array in jax.live_arrays() if array.shape in shapes)
+        users = collections.Counter(address for array in alike for address in _buffers(array))
+        return [key for key in keys if all(users[address] <= 1 for address in _buffers(self._arrays[key]))]
 
     def __getitem__(self, name: str) -> Any:
         with self._lock:
-            slot = self._settled()[name]
-            self._lent.add(name)
-            return jax.tree.map(lambda leaf: leaf, slot)
+            self._settle()
+            kind, keys = self._slots[name]
+            self._lent.update(keys)
+            return jax.tree.unflatten(kind.tree, [self._arrays[key] for key in keys])
 
     def __setitem__(self, name: str, value: Any) -> None:
-        (name,) = as_dict({name: value})
+        as_dict({name: value})
         kind = checked_type_of(value, f"'{name}'")
         if any(isinstance(leaf, compat.Tracer) for leaf in jax.tree.leaves(value)):
             raise refusal(f"A traced value cannot be stored as '{name}'. Inside a step, use set_state.")
-        with jax.core.eval_context():
-            slot = jax.tree.unflatten(kind.tree, as_leaves(value, kind, f"'{name}'"))
+        with compat.under_trace(compat.eval_trace):
+            leaves = as_leaves(value, kind, f"'{name}'")
+        keys = keys_of(name, kind)
         with self._lock:
-            slots = self._settled()
-            self._lent.add(name)
-            if self._types.get(name) != kind:
-                self._layout = object()
-            slots[name], self._types[name] = slot, kind
+            self._settle()
+            if self._slots.get(name, (None,))[0] != kind:
+                self._forget(name)
+            self._lent.update(keys)
+            self._arrays.update(zip(keys, leaves, strict=True))
+            self._slots[name] = kind, keys
 
     def __delitem__(self, name: str) -> None:
         with self._lock:
-            self._layout = object()
-            del self._settled()[name], self._types[name]
+            self._settle()
+            self._forget(name)
+            del self._slots[name]
+
+    def _forget(self, name: str) -> None:
+        self._layout = None
+        for key in self._slots.get(name, (None, ()))[1]:
+            del self._arrays[key]
+            self._lent.discard(key)
 
     def __iter__(self) -> Iterator[str]:
         return iter(list(self._slots))
@@ -110,4 +176,10 @@ class Store(MutableMapping[str, Any]):
         return Store, (self.copy(),)
 
     def __repr__(self) -> str:
-        return "Store({" + ", ".join(f"{name!r}: {kind}" for name, kind in self._types.items()) + "})"
+        return "Store({" + ", ".join(f"{name!r}: {kind}" for name, (kind, _) in self._slots.items()) + "})"
+
+
+def _buffers(array: jax.Array) -> list[int]:
+    if len(array.sharding.device_set) == 1:
+        return [array.unsafe_buffer_pointer()]
+    return [shard.data.unsafe_buffer_pointer() for shard in array.addressable_shards]

@@ -358,3 +358,9 @@ def is_traced_only() -> bool:
 
 def key_shape(key: Any) -> tuple[int, ...]:
     return key.dtype._impl.key_shape
+
+
+def resolved_argument_options(jitted: Any) -> dict[str, Any]:
+    """A jitted function's static and donated arguments, each both by position and by name."""
+    names = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames")
+    return {name: getattr(jitted._jit_info, name) for name in names}

@@ -1,0 +1,32 @@
+import os
+
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 4)
+# Most tests compile one tiny program and run it once.
+jax.config.update("jax_disable_most_optimizations", True)
+
+if os.environ.get("STRICT"):
+    jax.config.update("jax_enable_x64", True)
+    jax.config.update("jax_numpy_dtype_promotion", "strict")
+    jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+@pytest.fixture(params=["eager", "jit"])
+def run(request):
+    """run(f, state, *args) is with_state(f)(state, *args), once bare and once under jax.jit."""
+    import effects as fx
+
+    def call(f, state, *args):
+        g = fx.with_state(f)
+        return (jax.jit(g) if request.param == "jit" else g)(state, *args)
+
+    return call
+
+
+@pytest.fixture
+def optimised():
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)

@@ -1,0 +1,100 @@
+"""A small language of nested programs, and a Hypothesis strategy for it.
+
+A program is a tuple of statements `(kind, *fields)`. Each maps a float `x` to a float, and can see an integer `lane`.
+"""
+
+from typing import NamedTuple
+
+from hypothesis import strategies as st
+
+SCOPES = ("", "p/", "q/", "p/p/", "p/q/", "q/p/", "q/q/")
+LANE_FACTORS = (1.0, -0.5)
+CUSTOM_SLOPE = 0.7  # what custom rules claim, so that a dropped rule shows
+
+
+def initial_state():
+    state = {"seen": 0.0, "forward": 0}
+    for index, scope in enumerate(SCOPES):
+        state |= {scope + "a": 0.3 + index / 16, scope + "b": -0.2, scope + "sum": 0.1, scope + "n": index, scope + "k": 0}
+    return state
+
+
+class Where(NamedTuple):
+    """What encloses a statement. A program that is not `risky` gives the library no reason to refuse it."""
+
+    risky: bool
+    depth: int
+    scopes: int = 0
+    lanes: int = 0
+    sharded: bool = False
+    per_lane_control: bool = False
+    derivatives: str = ""  # "f" or "r" for each, forward or reverse
+    derivative_in_lanes: bool = False
+    custom: bool = False
+
+
+def _leaves(at):
+    kinds = ["read", "add", "count", "log", "draw", "count once"]
+    if at.per_lane_control and not at.risky:
+        kinds.remove("count once")
+    if at.risky or not (at.per_lane_control or at.custom):
+        kinds += ["tick", "decay"]
+    if at.risky or not (at.lanes or at.custom):
+        kinds += ["write", "write", "read sum"]
+    if at.lanes and not (at.per_lane_control or at.derivative_in_lanes or at.custom):
+        kinds += ["write mean"]
+    if "f" not in at.derivatives and (at.risky or not (at.per_lane_control or at.custom or at.sharded)):
+        kinds += ["tap"]
+    if at.derivatives and at.risky:
+        kinds += ["rule only"]
+    if at.custom and not at.risky and at.derivatives:
+        kinds = [kind for kind in kinds if kind not in ("add", "log")]
+    return kinds
+
+
+def _blocks(at):
+    kinds = ["jit", "checkpoint", "scan", "fori", "cond"]
+    kinds += ["scope", "reuse"] * (at.scopes < 2)
+    kinds += ["while"] * ("r" not in at.derivatives)
+    kinds += ["vmap", "vmap"] * (at.lanes < 2)
+    kinds += ["shard_map"] * (at.lanes < 2 and not at.sharded)
+    kinds += ["grad", "grad", "jvp", "jacfwd"] * (len(at.derivatives) < 2)
+    kinds += ["custom_jvp"] + ["custom_vjp"] * ("f" not in at.derivatives)
+    return kinds
+
+
+@st.composite
+def _statement(draw, at):
+    if at.depth == 0 or draw(st.integers(0, 9)) < 4:
+        return draw(st.sampled_from(_leaves(at))), draw(st.sampled_from("ab"))
+    kind, inner, option = draw(st.sampled_from(_blocks(at))), at._replace(depth=at.depth - 1), None
+    if kind in ("scan", "fori"):
+        option = draw(st.sampled_from([2, 3, 1, 0]))
+    elif kind in ("cond", "while"):
+        # Plain JAX puts a collective into the transpose of a branch, and shards that skip it would hang.
+        by_lane = at.lanes and not (at.sharded and ("r" in at.derivatives or at.derivative_in_lanes))
+        option = draw(st.sampled_from(["lane", "slot"] if by_lane else ["slot"]))
+        inner = inner._replace(per_lane_control=at.per_lane_control or option == "lane")
+    elif kind in ("scope", "reuse"):
+        option, inner = draw(st.sampled_from("pq")), inner._replace(scopes=at.scopes + 1)
+    elif kind in ("vmap", "shard_map"):
+        option = draw(st.booleans())
+        inner = inner._replace(lanes=at.lanes + 1, sharded=at.sharded or kind == "shard_map")
+    elif kind in ("grad", "jvp", "jacfwd"):
+        derivatives = at.derivatives + ("r" if kind == "grad" else "f")
+        inner = inner._replace(derivatives=derivatives, derivative_in_lanes=at.derivative_in_lanes or at.lanes > 0)
+    elif kind.startswith("custom"):
+        option, inner = at.risky and draw(st.booleans()), inner._replace(custom=True)
+    return kind, option, *(draw(_body(inner)) for _ in range(2 if kind == "cond" else 1))
+
+
+def _body(at):
+    return st.lists(_statement(at), min_size=1, max_size=3 if at.depth < 2 else 2).map(tuple)
+
+
+def programs(risky):
+    return _body(Where(risky, depth=4))
+
+
+def contains(program, *kinds):
+    return any(kind in kinds or any(contains(body, *kinds) for body in rest[1:]) for kind, *rest in program)

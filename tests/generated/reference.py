@@ -1,0 +1,179 @@
+"""What a program means: a Python dict, Python lists, Python control flow and dual numbers. No JAX."""
+
+import itertools
+import math
+
+from .programs import CUSTOM_SLOPE, LANE_FACTORS
+
+
+class NoMeaning(Exception):
+    """The library must refuse the program."""
+
+
+class Dual:
+    """A polynomial in infinitesimals whose squares are zero, as {set of infinitesimals: coefficient}."""
+
+    def __init__(self, terms):
+        self.terms = terms if isinstance(terms, dict) else {frozenset(): terms}
+
+    @property
+    def value(self):
+        return self.terms.get(frozenset(), 0.0)
+
+    def __add__(self, other):
+        other = other if isinstance(other, Dual) else Dual(other)
+        return Dual({key: self.terms.get(key, 0) + other.terms.get(key, 0) for key in self.terms | other.terms})
+
+    def __mul__(self, other):
+        other, terms = other if isinstance(other, Dual) else Dual(other), {}
+        for (left, a), (right, b) in itertools.product(self.terms.items(), other.terms.items()):
+            if not left & right:
+                terms[left | right] = terms.get(left | right, 0) + a * b
+        return Dual(terms)
+
+    def sin(self):
+        small, power, result = self + -self.value, Dual(1.0), Dual(0.0)
+        for order in range(max(map(len, self.terms)) + len(self.terms)):
+            result += power * (math.sin(self.value + order * math.pi / 2) / math.factorial(order))
+            power *= small
+        return result
+
+    def without(self, *tags):
+        return Dual({key: value for key, value in self.terms.items() if key.isdisjoint(tags)})
+
+    def derivative(self, tag):
+        return Dual({key - {tag}: value for key, value in self.terms.items() if tag in key})
+
+
+def infinitesimal(tag):
+    return Dual({frozenset([tag]): 1.0})
+
+
+class Reference:
+    """Runs all lanes in lockstep: `xs` maps the number of each running lane to its `x`."""
+
+    def __init__(self, state):
+        self.state = {name: Dual(value) for name, value in state.items()}
+        self.logs, self.draws = {}, 0
+        self.scope, self.lanes, self.tags = "", 1, itertools.count()
+        self.levels = []  # for each enclosing derivative, the infinitesimal that measures cotangents
+
+    def run(self, program, xs):
+        for kind, *fields in program:
+            if xs:
+                xs = getattr(self, kind.replace(" ", "_") + "_")(xs, *fields) or xs
+        return xs
+
+    def get(self, name):
+        return self.state[self.scope + name]
+
+    def add(self, name, deltas):
+        self.state[name] = sum(deltas, start=self.state[name])
+
+    def set(self, name, xs, values):
+        if len(xs) < self.lanes or max(v.value for v in values) - min(v.value for v in values) > 1e-3:
+            raise NoMeaning
+        self.state[self.scope + name] = values[0]
+
+    def read_(self, xs, name):
+        return {lane: x * 0.6 + (x * self.get(name)).sin() * 0.5 for lane, x in xs.items()}
+
+    def read_sum_(self, xs, _):
+        return self.read_(xs, "sum")
+
+    def write_(self, xs, name):
+        self.set(name, xs, [(x + self.get(name)).sin() for x in xs.values()])
+
+    def write_mean_(self, xs, name):
+        self.set(name, xs, [sum((x.sin() for x in xs.values()), start=Dual(0.0)) * (1 / len(xs))])
+
+    def decay_(self, xs, name):
+        self.set(name, xs, [self.get("a") * 0.5 + self.get("b") * 0.25 + 0.1])
+
+    def tick_(self, xs, _):
+        self.set("n", xs, [self.get("n") + 1])
+
+    def add_(self, xs, _):
+        self.add(self.scope + "sum", [x.sin() * 0.125 for x in xs.values()])
+
+    def count_(self, xs, _):
+        self.add(self.scope + "k", [1] * len(xs))
+
+    def count_once_(self, xs, _):
+        self.set("k", xs, [self.get("k") + 1000])
+
+    def log_(self, xs, name):
+        self.logs.setdefault(self.scope + name, []).extend(x.value for x in xs.values())
+
+    def draw_(self, xs, _):
+        self.draws += len(xs)
+
+    def tap_(self, xs, _):
+        return {lane: sum(map(infinitesimal, self.levels), start=x) for lane, x in xs.items()}
+
+    def rule_only_(self, xs, _):
+        self.add("forward", [len(self.levels)] * len(xs))
+
+    def jit_(self, xs, _, body):
+        return self.run(body, xs)
+
+    checkpoint_ = jit_
+
+    def scope_(self, xs, name, body):
+        outer, self.scope = self.scope, f"{self.scope}{name}/"
+        xs, self.scope = self.run(body, xs), outer
+        return xs
+
+    def reuse_(self, xs, _, body):
+        return self.scope_(self.scope_(xs, "p", body), "q", body)
+
+    def scan_(self, xs, length, body):
+        for _ in range(length):
+            xs = self.run(body, xs)
+        return xs
+
+    fori_ = scan_
+
+    def decider(self, source, lane):
+        return lane if source == "lane" else int(self.get("n").value)
+
+    def cond_(self, xs, source, if_false, if_true):
+        taken = {lane: self.decider(source, lane) % 2 for lane in xs}
+        results = self.run(if_false, {lane: x for lane, x in xs.items() if not taken[lane]})
+        results |= self.run(if_true, {lane: x for lane, x in xs.items() if taken[lane]})
+        return dict(sorted(results.items()))
+
+    def while_(self, xs, source, body):
+        trips = {lane: (self.decider(source, lane) + 1) % 3 for lane in xs}
+        for step in range(2):
+            xs = xs | self.run(body, {lane: x for lane, x in xs.items() if step < trips[lane]})
+        return xs
+
+    def vmap_(self, xs, _, body):
+        self.lanes *= 2
+        ys = self.run(body, {2 * lane + i: x * c for lane, x in xs.items() for i, c in enumerate(LANE_FACTORS)})
+        self.lanes //= 2
+        return {lane: ys[2 * lane] * 0.75 + ys[2 * lane + 1] * 0.25 for lane in xs}
+
+    shard_map_ = vmap_
+
+    def grad_(self, xs, _, body):
+        tag, cotangent = next(self.tags), next(self.tags)
+        self.levels.append(cotangent)
+        ys = self.run(body, {lane: x + infinitesimal(tag) for lane, x in xs.items()})
+        self.levels.pop()
+        self.state = {name: value.without(tag, cotangent) for name, value in self.state.items()}
+        self.add("seen", [y.derivative(cotangent).without(tag) for y in ys.values()])
+        ys = {lane: y.without(cotangent) for lane, y in ys.items()}
+        return {lane: y.without(tag) * 0.5 + y.derivative(tag).sin() * 0.5 for lane, y in ys.items()}
+
+    jvp_ = jacfwd_ = grad_
+
+    def custom_jvp_(self, xs, reads, body):
+        levels, self.levels = self.levels, []
+        self.run(body, xs)
+        self.levels = levels
+        extra = self.get("a") * 0.25 if reads else 0.0
+        return {lane: (x + -x.value) * CUSTOM_SLOPE + x.value * 0.9 + extra for lane, x in xs.items()}
+
+    custom_vjp_ = custom_jvp_
