@@ -7,7 +7,7 @@ from typing import Any, Generic, ParamSpec, TypeVar
 
 from interpreters import context
 from interpreters.context import Block, Context
-from interpreters.errors import refusal
+from interpreters.errors import check_options, refusal
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -83,5 +83,6 @@ def handle(clauses: Mapping[Any, Callable[..., Any]]) -> Block:
             raise refusal(f"handle has a clause for '{name}', which is no operation. Decorate it with @fx.operation.")
         if not callable(clause):
             raise refusal(f"The clause for '{name}' must be a function, such as lambda: value. Got {clause!r}.")
+    check_options("'handle'")
     layer = _Clauses(dict(clauses))
     return Block(lambda current: current.within(layer))

@@ -269,12 +269,14 @@ class SlotChannel(Channel):
     def leave(self, carry: Any, output: Any) -> None:
         value, sums = output if self.passage.once else carry
         address, kind = self.request.address, self.request.type
+        if any([leaf.shape for leaf in leaves] != [aval.shape for aval in kind.avals] for leaves in filter(None, [value, *sums])):
+            raise only_in_rule(self.request)  # JAX batches a rule's results without comparing them with its function's
         for shared in self.observed:
             self.perform(self.reads[-1], ReadsOwnSum(address, kind, shared))
         if self.writes:
             self.write(sharded_like(traces.vary(value, self.passage.diverges), kind))
         for site, deltas in zip(self.adds.values(), sums, strict=True):
-            self.perform(site, site.request, *sharded_like(deltas, kind))
+            self.perform(site, site.request, *deltas)
 
     def write(self, value: Values) -> None:
         alike = len({type(site.request) for site in self.writes}) == 1
@@ -305,7 +307,7 @@ class _SlotVisit(Visit):
         if isinstance(request, Set) and channel.writes:
             cell.write(args)
         elif isinstance(request, Add) and request.shared in channel.adds:
-            cell.add(request.shared, args)
+            cell.add(request.shared, sharded_like(args, request.type))
         else:
             raise only_in_rule(request)
         return ()

@@ -169,11 +169,27 @@ def sharded_like(leaves: Sequence[Any], wanted: SlotType) -> list[Any]:
 
     def place(leaf: Any, aval: Aval) -> Any:
         have, want = jax.typeof(leaf).sharding, aval.sharding
-        if have.spec == want.spec:
+        if have.spec == want.spec or (have.mesh.empty and _is_eager_without_mesh(leaf)):
             return leaf
         return jax.sharding.reshard(leaf, have.update(spec=want.spec) if want.mesh.empty else want)
 
     return [place(leaf, aval) for leaf, aval in zip(leaves, wanted.here(), strict=True)]
+
+
+def _is_eager_without_mesh(leaf: Any) -> bool:
+    return not isinstance(leaf, compat.Tracer) and jax.sharding.get_abstract_mesh().empty
+
+
+def placed_like(leaves: Sequence[Any], original: Any) -> Sequence[Any]:
+    """What `sharded_like` cannot do outside `jit` and `set_mesh`, where only the old arrays know their devices."""
+    if not any(map(_is_eager_without_mesh, leaves)) or original is None:
+        return leaves
+    return [
+        jax.device_put(new, old.sharding)
+        if isinstance(old, jax.Array) and not isinstance(old, compat.Tracer) and any(jax.typeof(old).sharding.spec)
+        else new
+        for new, old in zip(leaves, jax.tree.leaves(original), strict=True)
+    ]
 
 
 def as_weak_as(leaves: Sequence[Any], original: Any) -> list[Any]:

@@ -58,7 +58,7 @@ def add_state(name: str, delta: Any, init: Any = _NO_INIT, shared: Any = False) 
     kind = place.type()
     if not all(jnp.issubdtype(aval.dtype, jnp.number) for aval in kind.avals):
         raise refusal(f"{place.address} has type {kind}, to which nothing can be added. Start it as a number.")
-    deltas = sharded_like(as_leaves(delta, kind, place.address, adding=True), kind)
+    deltas = as_leaves(delta, kind, place.address, adding=True)
     perform(Add(place.address, kind, as_shared(shared)), *deltas)
 
 

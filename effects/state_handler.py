@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from interpreters import compat, context
+from interpreters import compat, context, hooks
 from interpreters.errors import refusal
 from interpreters.lanes import NamedLanes
 from interpreters.requests import Handler, Request, Values, perform
@@ -15,7 +15,7 @@ from interpreters.sharded import across
 from .keys import LaneNumber
 from .lookup import Slots
 from .slot_requests import Add, Cell, Get, PerLane, ReadsOwnSum, Set, SlotRequest
-from .slot_types import as_leaves, as_weak_as, is_narrow_float
+from .slot_types import as_leaves, as_weak_as, is_narrow_float, placed_like, sharded_like
 
 
 class StateHandler(Handler):
@@ -26,6 +26,7 @@ class StateHandler(Handler):
         self.changed: set[str] = set()
 
     def call(self, fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        hooks.install_for_equinox()
         shared = across(self.lanes(), fun, self.slots.owner)
         return context.current().within(self.slots).run(self.run, shared, *args, **kwargs)
 
@@ -66,11 +67,11 @@ class StateHandler(Handler):
             return cell.read()
         self.changed.add(name)
         if isinstance(request, Add):
-            cell.add(True, args)
+            cell.add(True, sharded_like(args, request.type))
             if not any(map(is_narrow_float, request.type.avals)):
                 cell.write(cell.read())
         else:
-            cell.write(args)
+            cell.write(placed_like(args, self.state.get(name)))
         return ()
 
     def check_axes(self, request: PerLane) -> None:

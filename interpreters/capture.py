@@ -5,15 +5,18 @@ in primitives and custom rules of their own. As constants, the slots travel with
 """
 
 import dataclasses
+import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 
 from . import compat, context, requests, traces
-from .channels import Afterwards, Channel, Passage, Site, sites_of
+from .channels import Afterwards, Channel, Passage, Site, first_request, sites_of, unsupported
 from .compat import Jaxpr, Trace
 from .errors import refusal
+from .hoisting import hoist
 from .requests import Address, Handler, Request, Values, perform
 
 
@@ -73,8 +76,9 @@ class _Captured(Handler):
         self.answers = answers
 
     def answer(self, request: Request, args: Values) -> Values:
-        captured = request.remembered and request.address in self.answers
-        return self.answers[request.address] if captured else perform(request, *args)
+        if request.address not in self.answers or not (request.remembered or request.hoisted):
+            return perform(request, *args)
+        return () if request.hoisted else self.answers[request.address]
 
 
 def close_over_reads(jaxpr: Jaxpr, *, guard: bool = True) -> Jaxpr:
@@ -97,3 +101,22 @@ def close_over_reads(jaxpr: Jaxpr, *, guard: bool = True) -> Jaxpr:
         return _Captured(answers).run(compat.evaluate, jaxpr, *args)
 
     return compat.trace_flat(body, jaxpr.in_avals)
+
+
+def closing_over_reads(fun: Callable[..., Any], caller: str) -> Callable[..., Any]:
+    """For a function that `caller` is about to trace and run as often as it likes. Its last argument is the data."""
+    site = compat.current_trace()
+
+    @traces.wraps(fun)
+    def closed(*args: Any) -> Any:
+        leaves, tree, avals = traces.flat_types(args[-1:])
+        jaxpr, out_tree = traces.trace_tree(functools.partial(fun, *args[:-1]), tree, avals)
+        request = first_request({"body": jaxpr})
+        if request and request.mutates:
+            raise unsupported(caller, request)
+        with compat.under_trace(site):
+            hoist(jaxpr, [None] * len(leaves))
+            jaxpr = close_over_reads(jaxpr, guard=False)
+        return jax.tree.unflatten(out_tree, compat.evaluate(jaxpr, *leaves))
+
+    return closed

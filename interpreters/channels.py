@@ -126,7 +126,8 @@ def bodies_in(params: dict[str, Any]) -> list[Jaxpr]:
         if isinstance(value, compat.JAXPR_TYPES):
             found.append(value)
         elif isinstance(value, tuple) and value and isinstance(value[0], compat.JAXPR_TYPES):
-            found.extend(body for body in value if body is not None)
+            bodies = [body for body in value if body is not None]
+            found += bodies if all(isinstance(body, compat.JAXPR_TYPES) for body in bodies) else []
     return found
 
 
@@ -138,9 +139,10 @@ def first_request(params: dict[str, Any]) -> Request | None:
 
 def unsupported(construct: str, request: Request | None) -> EffectError:
     what = f"{request.primitive.name} of {request}" if request else "An effect"
-    options = compat.unsupported_options()
-    fix = f"Turn off {' and '.join(options)}." if options else "Move it out, and pass values in and out as usual."
-    return refusal(f"{what} is inside the body of '{construct}', where it has no exact meaning. {fix}")
+    return refusal(
+        f"{what} is inside the body of '{construct}', where it has no exact meaning. Move it out, and pass values in "
+        "and out as usual."
+    )
 
 
 def sites_of(bodies: Sequence[Jaxpr]) -> list[Site]:

@@ -65,7 +65,6 @@ under_trace: Callable[[Trace], Any] = core.set_current_trace
 is_top_level = core.trace_state_clean
 is_concrete = core.is_concrete
 abstract: Callable[[Any], Aval] = core.shaped_abstractify
-zeros: Callable[[Aval], Any] = ad_util.zeros_like_aval
 mapped_aval: Callable[..., Aval] = core.mapped_aval
 unmapped_aval: Callable[..., Aval] = core.unmapped_aval
 source_here: Callable[[], Any] = source_info_util.current
@@ -88,7 +87,9 @@ MASKING_BATCHERS = (conditionals.cond_p, loops.while_p)
 batching_rules: Any = batching.fancy_primitive_batchers
 
 # Options that swap in implementations whose bodies are not ordinary jaxpr parameters.
-_UNSUPPORTED_OPTIONS = ("jax_remat3", "jax_custom_vjp3", "jax_custom_jvp3", "jax_scan3")
+_UNSUPPORTED_OPTIONS = [
+    getattr(config, name) for name in ("remat3", "custom_vjp3", "custom_jvp3", "scan3") if hasattr(config, name)
+]
 
 
 class _Unhandled(effects.Effect):
@@ -114,6 +115,16 @@ def current_trace() -> Trace:
     return core.trace_ctx.trace
 
 
+def zeros(aval: Aval) -> Any:
+    is_key = jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key)
+    return jax.numpy.zeros(aval.shape, aval.dtype) if is_key else ad_util.zeros_like_aval(aval)
+
+
+def is_inside_bind() -> bool:
+    """Where tracing is under way: whether a primitive's own rule is running, cut off from the traces around it."""
+    return current_trace() in (None, eval_trace)
+
+
 def axis_is_bound(name: Any) -> bool:
     return core.get_axis_env().axis_exists(name)
 
@@ -127,7 +138,7 @@ def jit_is_disabled() -> bool:
 
 
 def unsupported_options() -> list[str]:
-    return [name for name in _UNSUPPORTED_OPTIONS if getattr(jax.config, name, False)]
+    return [option.name for option in _UNSUPPORTED_OPTIONS if option.value]
 
 
 def hide_from_tracebacks(package_file: str) -> None:
@@ -364,3 +375,21 @@ def resolved_argument_options(jitted: Any) -> dict[str, Any]:
     """A jitted function's static and donated arguments, each both by position and by name."""
     names = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames")
     return {name: getattr(jitted._jit_info, name) for name in names}
+
+
+def is_recomputation(params: dict[str, Any]) -> bool:
+    """Whether these are the parameters of the copy of a `checkpoint` that the backward pass runs."""
+    return params.get("differentiated") is True
+
+
+@functools.cache
+def is_foreign(primitive: Any) -> bool:
+    """Whether a primitive is defined outside JAX, so that its rules may run any Python."""
+    impl = getattr(primitive.impl, "func", primitive.impl)
+    is_own = (getattr(impl, "__module__", None) or "").startswith(("jax.", "jaxlib", "interpreters."))
+    return not is_own or primitive.name == "call_hi_primitive"
+
+
+def declared_effects(params: dict[str, Any]) -> Any:
+    """The effects of a `hijax` primitive, which keeps its bodies in a Python object."""
+    return getattr(params.get("_prim"), "effects", ())

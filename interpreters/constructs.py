@@ -219,7 +219,8 @@ def _linear_solve(primitive: Any, args: Values, params: Params) -> Values:
             operands.append([*reads, *args[begin:end]] if body else [])
         changes = {"jaxprs": type(jaxprs)(*bodies), "const_lengths": type(lengths)(*map(len, operands))}
         consts = [value for group in operands for value in group]
-        return primitive.bind(*consts, *args[starts[-1] :], **params | changes), carries, [None] * len(carries)
+        nothing_written = crossing.run(list, (), given, carries)[1:]
+        return primitive.bind(*consts, *args[starts[-1] :], **params | changes), *nothing_written
 
     crossing = cross(bodies_in(params), ONCE)
     return discharge(crossing, args, rebuild, jaxprs[0], _key(primitive, params, jaxprs[0]))

@@ -11,7 +11,6 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 from . import compat, context, requests, traces
 from .channels import Crossing, Passage, Runs, first_request, sites_of, unsupported
@@ -22,7 +21,7 @@ from .errors import refusal
 from .hoisting import hoist
 from .requests import Values, is_request, request_of
 from .rules import AtCallSite, Backward, Late, NoMutations, Recorder, Seen
-from .tangents import forbid_derivative
+from .tangents import forbid_derivative, hidden_from_rule, zero_tangent
 
 Function = Callable[..., Any]
 
@@ -177,7 +176,7 @@ def _call_with_effects(
     jax_call: Function, custom: Any, call: _Call, static: Values, dynamic: Values, body: Jaxpr, out_tree: Any
 ) -> Any:
     leaves = jax.tree.leaves(dynamic)
-    if compat.unsupported_options() or not compat.is_plain_custom_function(custom):
+    if not compat.is_plain_custom_function(custom):
         raise unsupported(type(custom).__name__, first_request({"body": body}))
     hoist(body, leaves)
     crossing = cross([body], Passage(Runs.OR_RULE))
@@ -196,9 +195,11 @@ def _call_with_effects(
     def rule(fun: Function, inputs: Any, *args: Any) -> Any:
         return call.run(purely, fun, inputs, *args)
 
-    make = _pure_jvp if isinstance(custom, jax.custom_jvp) else _pure_vjp
-    pure_custom = make(jax_call, custom, call, crossing, static, _like(custom.fun, pure), rule)
-    result, effects = pure_custom(inputs, dynamic)
+    pure_custom = _copy(custom)
+    pure_custom.fun, pure_custom.nondiff_argnums = _named_like(custom.fun, pure), ()
+    define_rules = _define_jvp if isinstance(custom, jax.custom_jvp) else _define_vjp
+    define_rules(pure_custom, custom, call, crossing, static, rule)
+    result, effects = jax_call(pure_custom, hidden_from_rule(inputs, leaves), dynamic)
 
     channels = list(crossing.channels.values())
     reads: dict[Any, list[Any]] = {}
@@ -211,79 +212,41 @@ def _call_with_effects(
     return _forbid_through_reads(result, reads, _reads_behind(body))
 
 
-def _custom(kind: Any, jax_call: Function, pure: Function) -> tuple[Any, Function]:
-    custom = kind(pure)
-    custom.fun = lambda inputs, dynamic: pure(inputs, dynamic)
-    custom.fun.__name__ = custom.fun.__qualname__ = getattr(pure, "__name__", "custom")
-    return custom, functools.partial(jax_call, custom)
+def _named_like(fun: Function, replacement: Any) -> Function:
+    replacement.__name__ = replacement.__qualname__ = getattr(fun, "__name__", "custom")
+    return replacement
 
 
-def _is_zero(value: Any) -> bool:
-    return isinstance(value, SymbolicZero)
-
-
-def _zero_tangents(tree: Any) -> Any:
-    return jax.tree.map(lambda leaf: SymbolicZero(jax.typeof(leaf).to_tangent_aval()), tree)
-
-
-def _as_rule_expects(custom: Any, tangents: Any) -> Any:
-    if custom.symbolic_zeros:
-        return tangents
-    return jax.tree.map(lambda leaf: compat.zeros(leaf.aval) if _is_zero(leaf) else leaf, tangents)
-
-
-def _pure_jvp(
-    jax_call: Function, custom: Any, call: _Call, crossing: Crossing, static: Values, pure: Function, rule: Function
-) -> Function:
-    pure_custom, pure_call = _custom(jax.custom_jvp, jax_call, pure)
+def _define_jvp(pure: Any, custom: Any, call: _Call, crossing: Crossing, static: Values, rule: Function) -> None:
+    def zero(value: Any) -> Any:
+        return zero_tangent(value) if custom.symbolic_zeros else compat.zeros(zero_tangent(value).aval)
 
     def jvp(primals: Any, tangents: Any) -> Any:
-        (inputs, dynamic), (_, dots) = primals, tangents
-        if all(map(_is_zero, jax.tree.leaves(dots))):  # only slots are perturbed: JAX would not run the rule
-            out = pure_call(inputs, dynamic)
-            return out, _zero_tangents(out)
-        (out, dot), effects = rule(custom.jvp, inputs, *static, dynamic, _as_rule_expects(custom, dots))
-        return (out, effects), (dot, _zero_tangents(effects))
+        (out, dot), effects = rule(custom.jvp, primals[0], *static, primals[1], tangents[1])
+        return (out, effects), (dot, jax.tree.map(zero, effects))
 
-    pure_custom.defjvp(jvp, symbolic_zeros=True)
-    return pure_call
+    pure.jvp = _named_like(custom.jvp, jvp)
 
 
-def _pure_vjp(
-    jax_call: Function, custom: Any, call: _Call, crossing: Crossing, static: Values, pure: Function, rule: Function
-) -> Function:
-    pure_custom, pure_call = _custom(jax.custom_vjp, jax_call, pure)
+def _define_vjp(pure: Any, custom: Any, call: _Call, crossing: Crossing, static: Values, rule: Function) -> None:
+    def forward(*args: Any) -> Any:
+        # The backward rule sees all that the function reads, even if the forward rule does not read it.
+        for channel in crossing.channels.values():
+            if channel.request.remembered and not any(site.request.mutates for site in channel.sites):
+                requests.perform(channel.request)
+        return custom.fwd(*args)
 
-    def values(tree: Any) -> Any:
-        return jax.tree.map(lambda primal: primal.value, tree, is_leaf=lambda x: isinstance(x, CustomVJPPrimal))
-
-    def recorded(*args: Any) -> Any:
-        def forward() -> Any:
-            # The backward rule sees all that the function reads, even if the forward rule does not read it.
-            for channel in crossing.channels.values():
-                if channel.request.remembered and not any(site.request.mutates for site in channel.sites):
-                    requests.perform(channel.request)
-            return custom.fwd(*args)
-
-        return _recorded(forward)
-
-    def fwd(inputs: Any, dynamic: Any) -> Any:
-        primals = jax.tree.leaves(dynamic, is_leaf=lambda x: isinstance(x, CustomVJPPrimal))
-        if not any(primal.perturbed for primal in primals):  # only slots are perturbed: JAX would not run the rule
-            return pure_call(values(inputs), values(dynamic)), None
-        args = call.merge(static, dynamic if custom.symbolic_zeros else values(dynamic))
-        (out, residuals), effects = rule(recorded, values(inputs), *args)
+    def fwd(inputs: Any, dynamic: Values) -> Any:
+        if custom.symbolic_zeros:
+            inputs = jax.tree.map(lambda primal: primal.value, inputs)
+        (out, residuals), effects = rule(_recorded, inputs, forward, *call.merge(static, dynamic))
         return (out, effects), residuals
 
     def bwd(residuals: Any, cotangents: Any) -> Any:
-        if residuals is None:
-            return None, None
-        cotangent = _as_rule_expects(custom, cotangents[0])
-        results = call.run_backward(custom.bwd, residuals[1], cotangents[0], *static, residuals[0], cotangent)
+        results = _backward(call, custom.bwd, *static, residuals, cotangents[0])
         return None, tuple(results) if isinstance(results, list) else results
 
-    pure_custom.defvjp(fwd, _like(custom.bwd, bwd), symbolic_zeros=True)
-    return pure_call
+    pure.fwd, pure.bwd = _named_like(custom.fwd, fwd), _named_like(custom.bwd, bwd)
 
 
 def call_custom_vmap(jax_call: Function, custom: Any, args: Values, kwargs: dict[str, Any]) -> Any:

@@ -15,7 +15,7 @@ NONE: Labels = frozenset()
 #: Labels an equation's results from its operands' labels, or gives None to leave it to `propagate`.
 Rule = Callable[[Eqn, list[Labels]], Sequence[Labels] | None]
 
-_CALLS = {"jit", "remat2", "closed_call", "eval_jaxpr", "custom_jvp_call", "custom_vjp_call"}
+_CALLS = {"jit", "remat2", "closed_call", "eval_jaxpr", "shard_map", "custom_jvp_call", "custom_vjp_call"}
 
 
 def needed_for(jaxpr: Jaxpr, wanted: Sequence[Any]) -> tuple[Jaxpr, list[bool]]:

@@ -1,6 +1,7 @@
 """Every place where the library wraps JAX. None of them changes the jaxpr of a program without effects."""
 
 import functools
+import inspect
 import sys
 import weakref
 from collections.abc import Callable
@@ -9,8 +10,8 @@ from typing import Any
 import jax
 
 from . import compat, context, custom, requests, rules, traces
-from .capture import close_over_reads
-from .channels import bodies_in
+from .capture import close_over_reads, closing_over_reads
+from .channels import bodies_in, unsupported
 from .constructs import bind_with_effects
 from .dataflow import staged_equation
 from .discharge import bind_differentiated
@@ -47,8 +48,17 @@ def install() -> None:
     _wrap(*compat.LINEARIZE, _linearize)
     _wrap(*compat.BACKWARD_PASS, _backward_pass)
     _wrap(jax, "make_jaxpr", _make_jaxpr)
+    _wrap(jax.lax, "custom_root", _custom_root)
     for primitive in compat.MASKING_BATCHERS:
         compat.batching_rules[primitive] = _wrapper(compat.batching_rules[primitive], _batch_masking)
+
+
+def install_for_equinox() -> None:
+    """Equinox is no dependency, so it is wrapped only once something else has imported it."""
+    equinox = sys.modules.get("equinox")
+    convert = getattr(equinox, "filter_closure_convert", None)
+    if convert and not hasattr(convert, "_without_effects"):
+        _wrap(equinox, "filter_closure_convert", _closure_convert)
 
 
 def _wrap(owner: Any, name: str, make: Callable[[Function], Function]) -> None:
@@ -64,13 +74,22 @@ def _wrapper(current: Function, make: Callable[[Function], Function]) -> Functio
 
 def _bind(original: Function) -> Function:
     def bind(primitive: Any, trace: Any, args: Any, avals: Any, params: dict[str, Any], /) -> Any:
-        if requests.local.handler is None or not (bodies := bodies_in(params)):
+        if requests.local.handler is None:
+            return original(primitive, trace, args, avals, params)
+        if not (bodies := bodies_in(params)):
+            if compat.is_foreign(primitive):
+                if compat.EFFECT in compat.declared_effects(params):
+                    raise unsupported(primitive.name, None)
+                return rules.Opaque(primitive.name, trace).run(original, primitive, trace, args, avals, params)
             return original(primitive, trace, args, avals, params)
         with compat.under_trace(trace):
             if any(compat.EFFECT in body.effects for body in bodies):
                 return bind_with_effects(primitive, args, params)
             if traces.differentiating(trace):
-                return bind_differentiated(lambda: _in_bind(original, primitive, trace, args, avals, params), args)
+                call = functools.partial(_in_bind, original, primitive, trace, args, avals, params)
+                if compat.is_recomputation(params):
+                    return rules.NoMutations(rules.RECOMPUTED).run(call)
+                return bind_differentiated(call, args)
         return original(primitive, trace, args, avals, params)
 
     return bind
@@ -240,3 +259,25 @@ def _make_jaxpr(original: Function) -> Function:
         return traced
 
     return make_jaxpr
+
+
+def _custom_root(original: Function) -> Function:
+    def custom_root(f: Any, initial_guess: Any, solve: Any, tangent_solve: Any, *args: Any, **kwargs: Any) -> Any:
+        if requests.local.handler is not None:
+            f, solve, tangent_solve = (closing_over_reads(fun, "custom_root") for fun in (f, solve, tangent_solve))
+        return original(f, initial_guess, solve, tangent_solve, *args, **kwargs)
+
+    return custom_root
+
+
+def _closure_convert(original: Function) -> Function:
+    """Equinox takes a function without a closure to be constant. Lineax would give its slots a gradient of zero."""
+
+    def convert(fn: Any, *args: Any, **kwargs: Any) -> Any:
+        if requests.local.handler is not None and inspect.isfunction(fn) and fn.__closure__ is None:
+            converted = original(lambda *args, **kwargs: fn(*args, **kwargs), *args, **kwargs)
+            if compat.EFFECT in converted.jaxpr.effects:
+                return converted
+        return original(fn, *args, **kwargs)
+
+    return convert

@@ -55,10 +55,7 @@ class VmapLanes(Lanes):
         return [self.trace.to_batch_info(value)[0] for value in values]
 
     def total(self, value: Any) -> Any:
-        value, dim = self.trace.to_batch_info(value)
-        if dim is None:
-            return value * jnp.asarray(self.size).astype(value.dtype)
-        return lax.reduce_sum(value, (dim,))
+        return _sum_of_lanes(*self.trace.to_batch_info(value), self.size)
 
     def gather(self, value: Any, axis: int = 0) -> Any:
         return compat.lanes_to_axis(self.trace, value, axis)
@@ -86,13 +83,13 @@ class NamedLanes(Lanes):
 
     def common(self, request: "Request", values: Sequence[Any]) -> list[Any]:
         if not self.mesh_axes:
-            return [_common_p.bind(value, axis=self.name, request_=request) for value in values]
+            return [_merge_p.bind(value, axis=self.name, common_for=request) for value in values]
         if any(map(self.varies, values)):
             raise request.differs()
         return list(values)
 
     def total(self, value: Any) -> Any:
-        return lax.psum(value, self.name)
+        return lax.psum(value, self.name) if self.mesh_axes else _merge_p.bind(value, axis=self.name, common_for=None)
 
     def gather(self, value: Any) -> Any:
         return lax.all_gather(value, self.name, to="invarying" if compat.checks_vma() else "varying")
@@ -108,18 +105,27 @@ class CheckedShards(NamedLanes):
         return [self.gather(value)[0] if self.varies(value) else value for value in values]
 
 
-def _batch_common(axis_data: Any, values: Any, dims: Any, *, axis: Hashable, request_: "Request") -> Any:
+def _sum_of_lanes(value: Any, dim: int | None, size: Any) -> Any:
+    return value * jnp.asarray(size).astype(value.dtype) if dim is None else lax.reduce_sum(value, (dim,))
+
+
+def _batch_merge(axis_data: Any, values: Any, dims: Any, *, axis: Hashable, common_for: "Request | None") -> Any:
     if axis_data.name != axis:
-        return _common_p.bind(*values, axis=axis, request_=request_), dims[0]
+        return _merge_p.bind(*values, axis=axis, common_for=common_for), dims[0]
+    if common_for is None:
+        return _sum_of_lanes(values[0], dims[0], axis_data.size), None
     if dims[0] is not None:
-        raise request_.differs()
+        raise common_for.differs()
     return values[0], None
 
 
-# With a `jit` in between, only the outer `vmap` can tell whether a value is batched. It removes this check.
-_common_p = compat.Primitive("common_to_lanes")
-_common_p.def_impl(lambda value, **_: value)
-_common_p.def_abstract_eval(lambda aval, **_: aval)
-compat.register_lowering(_common_p, lambda _, value, **__: [value])
-compat.register_linear(_common_p, lambda cotangent, _, **__: [cotangent])
-compat.batching_rules[_common_p] = _batch_common
+def _transpose_merge(cotangent: Any, _: Any, *, axis: Hashable, common_for: "Request | None") -> list[Any]:
+    return [cotangent if common_for else _merge_p.bind(cotangent, axis=axis, common_for=None)]
+
+
+# Sums over an enclosing `vmap`, or checks that its lanes agree, and disappears as that `vmap` is applied. With a
+# `jit` in between, only the `vmap` can tell whether a value is batched; inside a `shard_map`, `psum` cannot reach it.
+_merge_p = compat.Primitive("merge_lanes")
+_merge_p.def_abstract_eval(lambda aval, **_: aval)
+compat.register_linear(_merge_p, _transpose_merge)
+compat.batching_rules[_merge_p] = _batch_merge

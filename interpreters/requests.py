@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
 
 from . import compat, context, traces
 from .compat import Aval, Trace
-from .errors import EffectError, refusal
+from .errors import EffectError, check_options, refusal
 from .lanes import JACOBIAN_AXIS, Lanes, VmapLanes
 from .tangents import Tangents
 
@@ -186,6 +186,7 @@ local = _Local()
 
 def perform(request: Request, *args: Any) -> Values:
     """Sends a request outward from the current trace to whatever answers or stages it."""
+    check_options(request)
     trace, handler = compat.current_trace(), local.handler
     if request.mutates and local.listeners:
         local.listeners -= [listener for listener in local.listeners if listener(request.address)]

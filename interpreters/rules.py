@@ -29,8 +29,6 @@ class Late(Handler):
     """Around a rule that JAX traces after the call of its function."""
 
     def answer(self, request: Request, args: Values) -> Values:
-        if compat.unsupported_options():
-            raise unsupported("custom_jvp or custom_vjp", request)
         return perform(anchored(request), *args) if request.matters_later else ()
 
 
@@ -169,6 +167,29 @@ class NoMutations(Handler):
         if request.mutates:
             raise refusal(f"The effect on {request} is in {self.reason}")
         return perform(request, *args)
+
+
+class Opaque(Handler):
+    """Around the rules of another library's primitive, which run beneath the transformations that they serve."""
+
+    watches = True
+
+    def __init__(self, primitive: str, trace: Trace) -> None:
+        self.primitive, self.levels = primitive, (traces.level(trace), compat.eval_trace)
+
+    def answer(self, request: Request, args: Values) -> Values:
+        if not request.matters_later:
+            return ()
+        # A rule may trace a function to learn its shapes. If it keeps the equations, their lowering refuses.
+        if traces.level(compat.current_trace()) in self.levels:
+            raise unsupported(self.primitive, request)
+        return perform(request, *args)
+
+
+RECOMPUTED = (
+    "a derivative rule that a higher derivative runs again for the recomputation of a jax.checkpoint. Give the "
+    "custom function the same effect as its rule, for instance by calling the function from the rule."
+)
 
 
 def mask_rules(rules: Sequence[Any]) -> list[Any]:

@@ -64,6 +64,34 @@ def _forbid_jvp(names: str, primals: Any, tangents: Any) -> tuple[Any, Any]:
 _forbid.defjvp(_forbid_jvp, symbolic_zeros=True)
 
 
+def zero_tangent(value: Any) -> Any:
+    return SymbolicZero(jax.typeof(value).to_tangent_aval())
+
+
+def hidden_from_rule(values: Any, arguments: Sequence[Any]) -> Any:
+    """`values`, constant to each differentiation up to the first that perturbs `arguments`.
+
+    That one runs a custom rule, which knows nothing of `values`. Those outside it differentiate the rule's code.
+    """
+    return _hide(values, arguments) if any(map(_is_inexact, jax.tree.leaves(values))) else values
+
+
+def _constant_to_custom_rule(values: Any, arguments: Sequence[Any]) -> Any:
+    return values
+
+
+_hide = jax.custom_jvp(_constant_to_custom_rule)
+vars(_hide)["context_free"] = True
+
+
+def _hide_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    runs_rule = not all(isinstance(dot, SymbolicZero) for dot in tangents[1])
+    return primals[0] if runs_rule else _hide(*primals), jax.tree.map(zero_tangent, primals[0])
+
+
+_hide.defjvp(_hide_jvp, symbolic_zeros=True)
+
+
 def _refuse(*_: Any, names: str, **__: Any) -> Any:
     raise refusal(
         f"A derivative would have to pass through {names} inside a custom_jvp or custom_vjp function, whose rule "
@@ -76,11 +104,9 @@ def _transpose(cotangent: Any, *operands: Any, names: str, aval: compat.Aval) ->
     return [None] * len(operands) if type(cotangent) is compat.Zero else _refuse(names=names)
 
 
-def _batch(axis: Any, operands: Any, dims: Any, *, aval: compat.Aval, names: str) -> tuple[Any, int | None]:
-    if all(dim is None for dim in dims):
-        return _unknown_tangent_p.bind(*operands, aval=aval, names=names), None
-    aval = compat.unmapped_aval(axis.size, 0, aval, axis.explicit_mesh_axis)
-    return _unknown_tangent_p.bind(*operands, aval=aval, names=names), 0
+def _batch(axis: Any, operands: Any, dims: Any, **params: Any) -> tuple[Any, None]:
+    # A batched tangent would make JAX batch its primal too.
+    return _unknown_tangent_p.bind(*operands, **params), None
 
 
 _unknown_tangent_p = compat.Primitive("unknown_tangent")

@@ -147,8 +147,9 @@ class Compiler:
 
     def custom(self, reads, body):
         def function(x, lane):
+            y = x * 0.9 + (get("a") * 0.25 if reads else 0.0)
             self.run(body, x, lane)
-            return x * 0.9 + (get("a") * 0.25 if reads else 0.0)
+            return y
 
         return function
 

@@ -41,7 +41,8 @@ def _leaves(at):
         kinds += ["tick", "decay"]
     if at.risky or not (at.lanes or at.custom):
         kinds += ["write", "write", "read sum"]
-    if at.lanes and not (at.per_lane_control or at.derivative_in_lanes or at.custom):
+    # JAX 0.10 cannot take a pmean over a vmap's axis inside a shard_map.
+    if at.lanes and not (at.per_lane_control or at.derivative_in_lanes or at.custom or (at.sharded and at.lanes > 1)):
         kinds += ["write mean"]
     if "f" not in at.derivatives and (at.risky or not (at.per_lane_control or at.custom or at.sharded)):
         kinds += ["tap"]

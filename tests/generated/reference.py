@@ -170,10 +170,10 @@ class Reference:
     jvp_ = jacfwd_ = grad_
 
     def custom_jvp_(self, xs, reads, body):
+        extra = self.get("a") * 0.25 if reads else 0.0
         levels, self.levels = self.levels, []
         self.run(body, xs)
         self.levels = levels
-        extra = self.get("a") * 0.25 if reads else 0.0
         return {lane: (x + -x.value) * CUSTOM_SLOPE + x.value * 0.9 + extra for lane, x in xs.items()}
 
     custom_vjp_ = custom_jvp_

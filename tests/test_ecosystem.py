@@ -1,0 +1,215 @@
+"""Effects inside libraries that know nothing of this one."""
+
+import diffrax
+import equinox as eqx
+import flax.linen as nn
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import lineax as lx
+import numpy as np
+import optimistix as optx
+import pytest
+from equinox import internal as eqxi
+from jax import lax
+from jax.experimental import checkify, jet
+from jax.experimental.ode import odeint
+
+import effects as fx
+
+from .helpers import XS, F, add, assert_same, get, put, refused, scanned, tick, with_backward
+
+MATRIX = np.array([[4, 1], [1, 3]], "f4")
+B = XS[:2]
+
+
+@pytest.fixture(autouse=True)
+def standard_promotion():
+    """These libraries mix dtypes themselves."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
+def test_equinox_filters(run):
+    class Model(eqx.Module):
+        weight: jax.Array
+        activation: object
+
+        def __call__(self, x):
+            add("s", x)
+            return tick(self.activation(self.weight * x) * get("scale"))
+
+    loss = eqx.filter_jit(lambda model: eqx.filter_vmap(eqx.filter_checkpoint(model))(XS).sum())
+    slope, state = run(lambda: eqx.filter_grad(loss)(Model(F(1), jnp.square)).weight, {"s": F(0), "n": 0, "scale": F(2)})
+    assert (slope, state) == (120, {"s": 10, "n": 1, "scale": 2})
+
+
+class Cell(nn.RNNCellBase):
+    @nn.compact
+    def __call__(self, carry, x):
+        put("last", carry.sum() + get("last", init=F(0)))
+        return tick(nn.Dense(1, kernel_init=nn.initializers.ones)(x) + carry), carry * get("last")
+
+    def initialize_carry(self, key, shape):
+        return jnp.zeros((*shape[:-1], 1), F)
+
+    num_feature_axes = 1
+
+
+@pytest.mark.parametrize("wrap", [lambda cls: cls, nn.remat, nn.jit])
+def test_flax_rnn(run, wrap):
+    model, xs = nn.RNN(wrap(Cell)()), XS.reshape(1, 4, 1)
+    g = fx.with_state(lambda: model.init(jax.random.key(0), xs))
+    variables, _ = g(state := g.init(None))
+    assert state == {"last": 0, "n": 0}
+    ys, new = run(lambda: model.apply(variables, xs), state)
+    assert (ys.ravel().tolist(), new) == ([0, 1, 12, 60], {"last": 10, "n": 4})
+
+
+def test_a_haiku_model_with_a_custom_vjp_is_unchanged(run):
+    noisy = with_backward(lambda x: x * jax.random.uniform(hk.next_rng_key(), dtype=F), lambda g: 2 * g)
+    model = hk.transform(lambda x: hk.dropout(hk.next_rng_key(), 0.5, noisy(hk.Linear(8)(x))).sum())
+    params = model.init(jax.random.key(0), XS)
+    f = lambda: jax.value_and_grad(model.apply)(params, jax.random.key(1), XS)
+    assert_same(run(f, {})[0], f())
+
+
+SOLVERS = {
+    "cg": lambda matvec: jax.scipy.sparse.linalg.cg(matvec, B)[0],
+    "gmres": lambda matvec: jax.scipy.sparse.linalg.gmres(matvec, B)[0],
+    "lineax LU": lambda matvec: lx.linear_solve(lx.FunctionLinearOperator(matvec, jax.ShapeDtypeStruct((2,), F)), B).value,
+    "lineax CG": lambda matvec: lx.linear_solve(
+        lx.FunctionLinearOperator(matvec, jax.ShapeDtypeStruct((2,), F), lx.positive_semidefinite_tag), B, lx.CG(1e-6, 1e-6)
+    ).value,
+    "newton": lambda matvec: optx.root_find(lambda y, _: matvec(y) - B, optx.Newton(1e-5, 1e-5), jnp.zeros(2, F)).value,
+}
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_solvers_read_state_and_differentiate_through_it(run, solver):
+    def loss():
+        return SOLVERS[solver](lambda x: fx.param("a", MATRIX) @ x).sum()
+
+    want, slopes = jax.value_and_grad(lambda a: jnp.linalg.solve(a, B).sum())(MATRIX)
+    assert_same(fx.with_state(loss).init(None), {"params/a": MATRIX})
+    assert_same(run(fx.value_and_grad(loss), {"params/a": MATRIX})[0], (want, {"params/a": slopes}), rtol=1e-3, atol=1e-4)
+
+
+@pytest.mark.parametrize("solver", ["cg", "lineax CG"])
+def test_a_linear_solver_may_not_change_state(run, solver):
+    with refused("'n'"):
+        run(lambda: SOLVERS[solver](lambda x: tick(MATRIX @ x)), {"n": 0})
+
+
+def test_optimistix_counts_evaluations(run):
+    def solve(count):
+        return optx.minimise(lambda y, _: (count(), jnp.cosh(y - 2))[1], optx.BFGS(1e-4, 1e-4), F(0), throw=False).value
+
+    calls = []
+    want = solve(lambda: jax.debug.callback(lambda: calls.append(1)))
+    jax.effects_barrier()
+    assert_same(run(lambda: solve(lambda: add("n", 1)), {"n": 0}), (want, {"n": len(calls)}))
+
+
+def decay(rate, y0, solver, count=lambda: None, **options):
+    term = diffrax.ODETerm(lambda t, y, _: (count(), -rate() * y)[1])
+    controller = diffrax.PIDController(1e-5, 1e-5)
+    return diffrax.diffeqsolve(term, solver, 0, 1, 0.1, y0, stepsize_controller=controller, **options).ys[0]
+
+
+@pytest.mark.parametrize("solver", [diffrax.Tsit5(), diffrax.Kvaerno3()], ids=["explicit", "implicit"])
+def test_adaptive_diffrax_and_its_gradients(solver):
+    def loss(y0):
+        y = decay(lambda: get("params/rate"), y0, solver)
+        put("params/rate", 100.0)  # the backward pass recomputes, and must not see this
+        return y
+
+    g = fx.with_state(lambda: jax.grad(lambda y0, rate: (put("params/rate", rate), loss(y0))[1], (0, 1))(F(2), F(0.5)))
+    assert_same(jax.jit(g)({"params/rate": F(0)})[0], (np.exp(-0.5), -2 * np.exp(-0.5)), rtol=1e-3)
+
+
+def test_diffrax_counts_evaluations_under_grad():
+    def solve(count):
+        return lambda y0: decay(lambda: 0.5, y0, diffrax.Heun(), count)
+
+    calls = []
+    want = jax.grad(solve(lambda: jax.debug.callback(lambda: calls.append(1))))(F(2))
+    jax.effects_barrier()
+    assert_same(jax.jit(fx.with_state(jax.grad(solve(lambda: add("n", 1)))))({"n": 0}, F(2)), (want, {"n": len(calls)}))
+
+
+def test_a_closure_converted_test_that_reads_what_the_body_writes_is_refused(run):
+    with refused("'n'", "make_jaxpr"):
+        run(lambda: eqxi.while_loop(lambda _: get("n") < 3, tick, F(0), max_steps=8, kind="checkpointed"), {"n": 0})
+
+
+def test_a_captured_read_is_not_used_after_a_write_or_in_another_call():
+    def capture():
+        return jax.extend.core.jaxpr_as_fun(jax.make_jaxpr(lambda: get("n"))())
+
+    read, _ = fx.with_state(capture)({"n": 1})
+    assert fx.with_state(lambda: tick(capture()()))({"n": 1}) == ([1], {"n": 2})
+    for stale in read, lambda: tick(capture())():
+        with refused("'n'", "make_jaxpr"):
+            fx.with_state(stale)({"n": 5})
+
+
+def test_odeint(run):
+    def solve(y0):
+        return odeint(lambda y, t: -get("params/rate") * y, y0, jnp.array([0, 1], F))[1]
+
+    value, slope = run(jax.value_and_grad(solve), {"params/rate": F(0.5)}, F(2))[0]
+    assert_same((value, slope), (2 * np.exp(-0.5), np.exp(-0.5)), rtol=1e-4)
+    with refused("'params/rate'", "pass it in"):
+        run(fx.value_and_grad(solve), {"params/rate": F(0.5)}, F(2))
+
+
+def test_custom_root(run):
+    def root(c):
+        f = lambda x: x * get("a") - c
+        return lax.custom_root(f, F(0), lambda f, x: x - f(x) / jax.grad(f)(x), lambda g, y: y / g(F(1)))
+
+    assert run(jax.value_and_grad(root), {"a": F(4)}, F(2))[0] == (0.5, 0.25)
+    assert run(fx.value_and_grad(root, wrt="a"), {"a": F(4)}, F(2))[0] == (0.5, {"a": -0.125})
+
+
+def test_associative_scan(run):
+    sizes = []
+    lax.associative_scan(lambda a, b: (sizes.append(a.size), a + b)[1], XS)
+    f = lambda xs: lax.associative_scan(lambda a, b: (add("n", a.size), a + b * get("one"))[1], xs)
+    assert_same(run(f, {"n": 0, "one": F(1)}, XS), (XS.cumsum(), {"n": sum(sizes), "one": 1}))
+
+
+@pytest.mark.parametrize("inside", [True, False])
+def test_checkify(inside):
+    f = scanned(lambda x: (checkify.check(get("n") < 2, "n is {n}", n=get("n")), tick(x))[1])
+    if inside:
+        (error, _), state = fx.with_state(checkify.checkify(f))({"n": 0}, F(1))
+    else:
+        error, (_, state) = checkify.checkify(fx.with_state(f))({"n": 0}, F(1))
+    assert (error.get().startswith("n is 2"), state) == (True, {"n": 3})
+
+
+def test_a_transformation_that_we_do_not_know_may_only_read(run):
+    series = lambda f: lambda x: jet.jet(f, (x,), ((F(1),),))[1][0]
+    assert run(series(lambda x: x * get("w")), {"w": F(3)}, F(1))[0] == 3
+    with refused("'n'", "JetTrace"):
+        run(series(tick), {"n": 0}, F(1))
+
+
+def test_linear_transpose_runs_its_function_once(run):
+    def f(x):
+        transposed = jax.linear_transpose(lambda x: tick(x * get("w")), x)
+        put("w", 100.0)
+        return transposed(x), transposed(x)
+
+    assert run(f, {"w": F(3), "n": 0}, F(1)) == (((3,), (3,)), {"w": 100, "n": 1})
+    with refused("'w'", "linear"):
+        run(lambda x: jax.linear_transpose(lambda x: (put("w", x), get("w"))[1], x)(x), {"w": F(0)}, F(1))
+
+
+def test_export_with_a_symbolic_batch():
+    g = jax.jit(fx.with_state(jax.vmap(scanned(lambda x: (add("s", x), x)[1]))))
+    batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b"), F)
+    exported = jax.export.export(g)({"s": F(0)}, batch)
+    assert exported.call({"s": F(0)}, XS)[1] == {"s": 30}
