@@ -66,9 +66,12 @@ class Entries:
 
     def times(self, prefix: Sequence[Any], depth: int) -> jax.Array:
         """The rows' times after the columns `prefix`, padded to `depth` columns."""
-        own = (lax.iota(np.int32, self.rows) // np.int32(max(self.width, 1)))[:, None] if self.time is None else self.time
+        own = self.time
+        if own is None:
+            own = lax.div(lax.broadcasted_iota(np.int32, (self.rows, 1), 0), np.int32(max(self.width, 1)))
         columns = [jnp.full((self.rows, 1), position, np.int32) for position in prefix]
-        return jnp.concatenate([*columns, own, np.zeros((self.rows, depth - len(prefix) - self.depth), np.int32)], 1)
+        padding = [(0, 0, 0), (0, depth - len(prefix) - self.depth, 0)]
+        return lax.pad(jnp.concatenate([*columns, own], 1), np.int32(0), padding)
 
     def first(self, rows: int | None) -> "Entries":
         if rows is None or self.rows <= rows:

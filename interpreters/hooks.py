@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 import sys
 import weakref
 from collections.abc import Callable
@@ -31,26 +32,37 @@ def context_free(fun: Function) -> Function:
     return fun
 
 
+def _hooks() -> list[tuple[Any, Any, Callable[[Function], Function]]]:
+    derivative = functools.partial(_call_custom, custom.call_custom_derivative)
+    return [
+        (*compat.BIND, _bind),
+        (*compat.BIND_SHARD_MAP, _bind_shard_map),
+        (*compat.BIND_CUSTOM_JVP, _bind_custom),
+        (*compat.BIND_CUSTOM_VJP, _bind_custom),
+        *((*target, _bind_call) for target in compat.BIND_CALLS),
+        (jax.custom_jvp, "__call__", derivative),
+        (jax.custom_vjp, "__call__", derivative),
+        (jax.custom_batching.custom_vmap, "__call__", functools.partial(_call_custom, custom.call_custom_vmap)),
+        (*compat.TRACE_JIT, _trace_jit),
+        (*compat.RUN_JIT, _run_jit),
+        (*compat.COMPILE_PRIMITIVE, _compile_primitive),
+        (*compat.INTERNAL_VMAP, _vmap),
+        (*compat.LINEARIZE, _linearize),
+        (*compat.BACKWARD_PASS, _backward_pass),
+        (jax, "make_jaxpr", _make_jaxpr),
+        (jax.lax, "custom_root", _custom_root),
+        *((compat.batching_rules, primitive, _batch_masking) for primitive in compat.MASKING_BATCHERS),
+    ]
+
+
 def install() -> None:
-    _wrap(*compat.BIND, _bind)
-    _wrap(*compat.BIND_SHARD_MAP, _bind_shard_map)
-    _wrap(*compat.BIND_CUSTOM_JVP, _bind_custom)
-    _wrap(*compat.BIND_CUSTOM_VJP, _bind_custom)
-    for target in compat.BIND_CALLS:
-        _wrap(*target, _bind_call)
-    _wrap(jax.custom_jvp, "__call__", functools.partial(_call_custom, custom.call_custom_derivative))
-    _wrap(jax.custom_vjp, "__call__", functools.partial(_call_custom, custom.call_custom_derivative))
-    _wrap(jax.custom_batching.custom_vmap, "__call__", functools.partial(_call_custom, custom.call_custom_vmap))
-    _wrap(*compat.TRACE_JIT, _trace_jit)
-    _wrap(*compat.RUN_JIT, _run_jit)
-    _wrap(*compat.COMPILE_PRIMITIVE, _compile_primitive)
-    _wrap(*compat.INTERNAL_VMAP, _vmap)
-    _wrap(*compat.LINEARIZE, _linearize)
-    _wrap(*compat.BACKWARD_PASS, _backward_pass)
-    _wrap(jax, "make_jaxpr", _make_jaxpr)
-    _wrap(jax.lax, "custom_root", _custom_root)
-    for primitive in compat.MASKING_BATCHERS:
-        compat.batching_rules[primitive] = _wrapper(compat.batching_rules[primitive], _batch_masking)
+    for hook in _hooks():
+        _wrap(*hook)
+
+
+def uninstall() -> None:
+    for owner, name, _ in _hooks():
+        _wrap(owner, name, None)
 
 
 def install_for_equinox() -> None:
@@ -61,15 +73,14 @@ def install_for_equinox() -> None:
         _wrap(equinox, "filter_closure_convert", _closure_convert)
 
 
-def _wrap(owner: Any, name: str, make: Callable[[Function], Function]) -> None:
-    setattr(owner, name, _wrapper(getattr(owner, name), make))
-
-
-def _wrapper(current: Function, make: Callable[[Function], Function]) -> Function:
-    original = getattr(current, "_without_effects", current)  # a second import replaces the first one's wrapper
-    wrapper = functools.wraps(original)(make(original))
-    vars(wrapper)["_without_effects"] = original
-    return wrapper
+def _wrap(owner: Any, name: Any, make: Callable[[Function], Function] | None) -> None:
+    """Wraps an attribute or a dict's entry, replacing any wrapper from an earlier import."""
+    current = owner[name] if isinstance(owner, dict) else getattr(owner, name)
+    new = original = getattr(current, "_without_effects", current)
+    if make is not None:
+        new = functools.wraps(original)(make(original))
+        vars(new)["_without_effects"] = original
+    (operator.setitem if isinstance(owner, dict) else setattr)(owner, name, new)
 
 
 def _bind(original: Function) -> Function:

@@ -1,0 +1,53 @@
+"""Side-by-side timing. Rounds alternate between the contenders, so that a noisy machine slows all alike."""
+
+import gc
+import statistics
+import time
+
+import jax
+
+
+def seconds(action):
+    gc.collect()
+    start = time.perf_counter()
+    jax.block_until_ready(action())
+    return time.perf_counter() - start
+
+
+def side_by_side(measures, rounds):
+    """The median of each measure, a function that gives seconds."""
+    samples = [{name: measure() for name, measure in measures.items()} for _ in range(rounds)]
+    return {name: statistics.median(sample[name] for sample in samples) for name in measures}
+
+
+def per_call(calls, rounds=15, round_seconds=0.05):
+    """Seconds for one call of each function, once it is warm."""
+
+    def measure(call):
+        jax.block_until_ready([call(), call()])
+        count = max(1, int(round_seconds / seconds(call)))
+
+        def repeated():
+            start = time.perf_counter()
+            for _ in range(count):
+                result = call()
+            jax.block_until_ready(result)
+            return (time.perf_counter() - start) / count
+
+        return repeated
+
+    return side_by_side({name: measure(call) for name, call in calls.items()}, rounds)
+
+
+def cold(action):
+    """Seconds for `action` with all of JAX's caches empty."""
+    jax.clear_caches()
+    return seconds(action)
+
+
+def print_table(title, columns, unit, scale):
+    """`columns` maps each heading to {row: seconds}. Prints Markdown."""
+    print(f"\n| {title}, {unit} | " + " | ".join(columns) + " |\n|---|" + "--:|" * len(columns))
+    for row in next(iter(columns.values())):
+        values = [column[row] * scale for column in columns.values()]
+        print(f"| {row} | " + " | ".join(f"{v:,.0f}" if v >= 100 else f"{v:.3g}" for v in values) + " |", flush=True)
