@@ -12,12 +12,16 @@ from .networks import eager, start_up, steps, tracing
 from .other_effects import other_effects
 from .scaling import footprint, scaling
 
-SECTIONS = {section.__name__: section for section in (steps, tracing, start_up, eager, other_effects, scaling, footprint)}
+SECTIONS = {
+    section.__name__: section for section in (steps, tracing, start_up, eager, other_effects, scaling, footprint)
+}
 
 
 def chart(results, path):
     _, panels = plt.subplots(1, 2, figsize=(10, 3.2), layout="constrained")
-    for panel, section, label, scale in zip(panels, ["steps", "tracing"], ["step, µs", "tracing, ms"], [1e6, 1e3], strict=True):
+    for panel, section, label, scale in zip(
+        panels, ["steps", "tracing"], ["step, µs", "tracing, ms"], [1e6, 1e3], strict=True
+    ):
         times = dict(sorted(results[section]["training"]["32 layers"].items(), key=lambda item: -item[1]))
         names = [f"jax-effects: {name}" if name in OURS else name for name in times]
         colours = ["tab:blue" if name in OURS else "silver" for name in times]
@@ -34,7 +38,9 @@ options = parser.parse_args()
 if unknown := set(options.sections) - set(SECTIONS):
     parser.error(f"no such section: {', '.join(sorted(unknown))}")
 wanted = dict.fromkeys([*options.sections, *(["steps", "tracing"] if options.chart else [])])
-print(f"JAX {jax.__version__}, Python {platform.python_version()}, {jax.devices()[0].device_kind}, {os.cpu_count()} cores")
+print(
+    f"JAX {jax.__version__}, Python {platform.python_version()}, {jax.devices()[0].device_kind}, {os.cpu_count()} cores"
+)
 results = {name: SECTIONS[name]() for name in wanted}
 if options.chart:
     chart(results, options.chart)

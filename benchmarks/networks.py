@@ -44,7 +44,9 @@ def tracing():
         tables[mode] = {}
         for size in [size for size in SIZES if size != "4 wide"]:
             models, x = built(names, size)
-            traces = {name: functools.partial(model.trace, model.init(x), x, training) for name, model in models.items()}
+            traces = {
+                name: functools.partial(model.trace, model.init(x), x, training) for name, model in models.items()
+            }
             tables[mode][size] = side_by_side({name: functools.partial(cold, call) for name, call in traces.items()}, 5)
         print_table(f"Tracing, {mode}", tables[mode], "ms", 1e3)
     return tables

@@ -73,7 +73,9 @@ PROGRAMS = {
 
 def other_effects():
     columns = {
-        size: per_call({name: functools.partial(jax.jit(make(steps)), jnp.ones(width)) for name, make in PROGRAMS.items()})
+        size: per_call(
+            {name: functools.partial(jax.jit(make(steps)), jnp.ones(width)) for name, make in PROGRAMS.items()}
+        )
         for size, (steps, width) in SIZES.items()
     }
     print_table("Steps x elements", columns, "µs", 1e6)

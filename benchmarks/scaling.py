@@ -69,7 +69,12 @@ def peak_bytes(action):
 
 
 def scaling():
-    programs = {"slots, in a scan": many_slots, "calls": many_calls, "jitted layers": many_layers, "fx.scan depth": deep_stack}
+    programs = {
+        "slots, in a scan": many_slots,
+        "calls": many_calls,
+        "jitted layers": many_layers,
+        "fx.scan depth": deep_stack,
+    }
     actions = {
         f"{count:,}": {name: tracer(make(count)) for name, make in programs.items()} | {"plain JAX scan": plain(count)}
         for count in (1000, 10_000)
@@ -86,8 +91,8 @@ def scaling():
 
 
 STORE_MEMORY = """
-import resource, jax, jax.numpy as jnp, effects as fx
-def peak(): return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+import pathlib, re, jax, jax.numpy as jnp, effects as fx
+def peak(): return 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1])
 def step():
     fx.set_state("written", fx.get_state("written") * 0.5 + fx.get_state("read"))
 def run(size):

@@ -102,7 +102,8 @@ def note_written(place: Place, value: Any) -> None:
         weak = all(compat.abstract(leaf).weak_type for leaf in jax.tree.leaves(value))
         known = holder.types.get(name)
         widens = known is not None and any(
-            old.dtype.kind in "biu" and new.dtype.kind not in "biu" for old, new in zip(known.avals, found.avals, strict=False)
+            old.dtype.kind in "biu" and new.dtype.kind not in "biu"
+            for old, new in zip(known.avals, found.avals, strict=False)
         )
         _register(place, found, weak=weak, replace=not weak or widens)
 
@@ -160,7 +161,9 @@ def _traced(init: Callable[[Any], Any], place: Place, holder: NewSlots) -> tuple
         hoist(jaxpr, [None])
         jaxpr = close_over_reads(jaxpr, guard=False)
     if compat.EFFECT in needed_for(jaxpr, jaxpr.jaxpr.outvars)[0].effects:
-        raise refusal(f"The init function of {place.address} changes state or draws keys. Use the key that it is given.")
+        raise refusal(
+            f"The init function of {place.address} changes state or draws keys. Use the key that it is given."
+        )
     part, (random,) = needed_for(jaxpr, jaxpr.jaxpr.outvars)
     body = compat.without_constants(part)
 

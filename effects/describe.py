@@ -60,7 +60,9 @@ def describe(slots: Slots, sites: list[Site]) -> Description:
         place = compat.user_line(uses[name][0].source) if uses[name] else None
         line = f"{os.path.basename(place[0])}:{place[1]}" if place else ""
         size = sum(math.prod(aval.shape) for aval in kind.avals) if kind else 0
-        rows.append(Row(name, str(kind or type(slots.others[name]).__name__), size, ", ".join(access) or "unused", line))
+        rows.append(
+            Row(name, str(kind or type(slots.others[name]).__name__), size, ", ".join(access) or "unused", line)
+        )
     return Description(rows)
 
 

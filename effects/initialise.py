@@ -23,9 +23,7 @@ from .slot_requests import Cell, PerLane, SlotRequest
 from .state_handler import StateHandler
 
 
-def trace_call(
-    run: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
-) -> tuple[Jaxpr, Any, list[Any]]:
+def trace_call(run: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Jaxpr, Any, list[Any]]:
     """Traces `run` on abstract arrays, passing other arguments as they are. Also gives the arrays."""
     leaves, tree = jax.tree.flatten((args, kwargs))
     places = [index for index, leaf in enumerate(leaves) if _is_array(leaf)]

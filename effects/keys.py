@@ -103,7 +103,9 @@ class LaneNumber(PerLane, name="lane_number"):
         return not self.must_be_common(axis) and axis not in self.constant_along
 
     def across(self, lanes: Lanes, args: Values) -> Values:
-        (outer,) = perform(dataclasses.replace(self.beyond(lanes), constant_along=self.constant_along | lanes.mesh_axes))
+        (outer,) = perform(
+            dataclasses.replace(self.beyond(lanes), constant_along=self.constant_along | lanes.mesh_axes)
+        )
         if self.must_be_common(lanes.name):
             return [outer]
         return [lanes.numbered(outer * jnp.asarray(lanes.size).astype(jnp.uint32))]

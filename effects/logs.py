@@ -16,6 +16,7 @@ from interpreters.requests import Address, Handler, Request, Values, perform
 
 from . import entries
 from .entries import Entries, Log
+from .installation import prepare
 from .scopes import check_name
 from .slot_types import SlotType, as_leaves, checked_type_of, sharded_like
 
@@ -213,7 +214,9 @@ class _Collector(Handler):
         block = entries.join(blocks, capacity)
         if capacity is None:
             return jax.tree.unflatten(first.entry.tree, block.values)
-        return Log(jax.tree.unflatten(first.entry.tree, entries.padded(block, capacity)), jnp.asarray(block.total()), name)
+        return Log(
+            jax.tree.unflatten(first.entry.tree, entries.padded(block, capacity)), jnp.asarray(block.total()), name
+        )
 
 
 def with_logs(f: Callable[P, R], *, capacity: int | None = None) -> Callable[P, tuple[R, dict[str, Any]]]:
@@ -227,13 +230,16 @@ def with_logs(f: Callable[P, R], *, capacity: int | None = None) -> Callable[P, 
     """
     if not callable(f):
         raise refusal(f"with_logs takes a function. Got {type(f).__name__}.")
-    if capacity is not None and (isinstance(capacity, bool) or not isinstance(capacity, int | np.integer) or capacity < 0):
+    if capacity is not None and (
+        isinstance(capacity, bool) or not isinstance(capacity, int | np.integer) or capacity < 0
+    ):
         raise refusal(f"The capacity of with_logs must be a whole number of entries, 0 or more. Got {capacity!r}.")
     if capacity is not None and capacity > _MOST_ENTRIES:
         raise refusal(f"The capacity of with_logs can be at most {_MOST_ENTRIES}. Got {capacity}.")
 
     @traces.wraps(f)
     def logged(*args: P.args, **kwargs: P.kwargs) -> tuple[R, dict[str, Any]]:
+        prepare()
         layer = _Logs(None if capacity is None else int(capacity))
         collector = _Collector(layer)
         out = context.current().within(layer).run(collector.run, f, *args, **kwargs)

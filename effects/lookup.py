@@ -161,7 +161,9 @@ def locate(name: str, prefix: str = "", *, full: bool = False) -> Place:
     for layer in reversed(current.layers):
         if isinstance(layer, Stack):
             around.insert(0, layer)
-        elif isinstance(layer, Slots) and layer.owns(slot := prefix + (name[1:] if rooted else path[len(layer.root) :])):
+        elif isinstance(layer, Slots) and layer.owns(
+            slot := prefix + (name[1:] if rooted else path[len(layer.root) :])
+        ):
             axes = [] if rooted else [(stack, stack.axis_of(slot, layer)) for stack in around]
             stacks = [(stack, axis) for stack, axis in axes if axis is not None]
             numbers = tuple((stack.number, axis) for stack, axis in stacks)

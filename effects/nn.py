@@ -1,6 +1,10 @@
-"""Three layers, enough for a small model. Their arithmetic is jitted, so repeated layers are traced once."""
+"""Three layers, enough for a small model.
+
+Their arithmetic is jitted, so that repeated layers are traced once, and uses `lax`, which traces faster than `jnp`.
+"""
 
 import functools
+import math
 from collections.abc import Hashable
 from typing import Any
 
@@ -33,8 +37,18 @@ def _ones(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return jnp.ones(shape, jnp.float32)
 
 
-def _along(vector: jax.Array, like: jax.Array, axis: int) -> jax.Array:
-    return lax.broadcast_in_dim(vector, [size if i == axis else 1 for i, size in enumerate(like.shape)], [axis])
+def _along(vector: Any, like: jax.Array, axis: int) -> jax.Array:
+    shape = [size if index == axis else 1 for index, size in enumerate(like.shape)]
+    return lax.broadcast_in_dim(_as(vector, like.dtype), shape, [axis])
+
+
+def _as(value: Any, dtype: Any) -> jax.Array:
+    return value if value.dtype == dtype else lax.convert_element_type(value, dtype)
+
+
+def _common_dtype(*arrays: Any) -> Any:
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.result_type(*arrays)
 
 
 def linear(x: Any, features: int, *, name: str) -> jax.Array:
@@ -49,9 +63,9 @@ def linear(x: Any, features: int, *, name: str) -> jax.Array:
 @jax.jit
 @context_free
 def _linear(x: jax.Array, w: jax.Array, b: jax.Array) -> jax.Array:
-    with jax.numpy_dtype_promotion("standard"):
-        y = x @ w
-        return y + _along(b, y, y.ndim - 1)
+    dtype = _common_dtype(x, w, b)
+    y = lax.dot_general(_as(x, dtype), _as(w, dtype), (([x.ndim - 1], [0]), ([], [])))
+    return lax.add(y, _along(b, y, y.ndim - 1))
 
 
 def batch_norm(
@@ -80,8 +94,7 @@ def batch_norm(
             raise refusal(f"'{name}/{slot}' must have the shape {features} of the features. It has {np.shape(value)}.")
     if not _is_training(training, name):
         return _normalise(x, mean, var, scale, bias, epsilon, axis)
-    numbers = (momentum, epsilon)
-    y, mean, var = _train(x, mean, var, scale, bias, *numbers, axis, axis_name)
+    y, mean, var = _train(x, mean, var, scale, bias, momentum, epsilon, axis, axis_name)
     set_state(f"{name}/mean", mean)
     set_state(f"{name}/var", var)
     return y
@@ -93,11 +106,15 @@ def _is_training(training: Any, name: str) -> bool:
     return bool(training)
 
 
+def _widened(x: jax.Array) -> jax.Array:
+    return _as(x, _common_dtype(x, np.float32(0)))
+
+
 def _normalised(x: jax.Array, mean: Any, var: Any, scale: Any, bias: Any, epsilon: Any, axis: int) -> jax.Array:
-    with jax.numpy_dtype_promotion("standard"):
-        factor = lax.rsqrt(var + epsilon) * scale
-        y = (x - _along(mean, x, axis)) * _along(factor, x, axis) + _along(bias, x, axis)
-        return y.astype(jnp.result_type(x, scale, bias))
+    wide = _widened(x)
+    factor = lax.mul(lax.rsqrt(lax.add(_as(var, wide.dtype), _as(epsilon, wide.dtype))), _as(scale, wide.dtype))
+    y = lax.add(lax.mul(lax.sub(wide, _along(mean, wide, axis)), _along(factor, wide, axis)), _along(bias, wide, axis))
+    return _as(y, _common_dtype(x, scale, bias))
 
 
 _normalise = jax.jit(context_free(_normalised), static_argnums=6)
@@ -108,18 +125,18 @@ _normalise = jax.jit(context_free(_normalised), static_argnums=6)
 def _train(
     x: jax.Array, mean: Any, var: Any, scale: Any, bias: Any, momentum: Any, epsilon: Any, axis: int, lanes: Hashable
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
-    with jax.numpy_dtype_promotion("standard"):
-        wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
-        others = [i for i in range(x.ndim) if i != axis]
-        moments = wide.mean(others), lax.square(wide).mean(others)
-        batch_mean, square = moments if lanes is None else lax.pmean(moments, lanes)
-        batch_var = jnp.maximum(0.0, square - lax.square(batch_mean))
+    wide, others = _widened(x), tuple(index for index in range(x.ndim) if index != axis)
+    count, zero, one = (jnp.asarray(n, wide.dtype) for n in (math.prod(x.shape[i] for i in others), 0, 1))
+    moments = [lax.div(lax.reduce_sum(value, others), count) for value in (wide, lax.square(wide))]
+    batch_mean, square = moments if lanes is None else lax.pmean(moments, lanes)
+    batch_var = lax.max(zero, lax.sub(square, lax.square(batch_mean)))
+    kept = _as(momentum, wide.dtype)
 
-        def running(old: jax.Array, new: jax.Array) -> jax.Array:
-            return (momentum * old + (1 - momentum) * new).astype(old.dtype)
+    def running(old: jax.Array, new: jax.Array) -> jax.Array:
+        return _as(lax.add(lax.mul(kept, _as(old, wide.dtype)), lax.mul(lax.sub(one, kept), new)), old.dtype)
 
-        y = _normalised(x, batch_mean, batch_var, scale, bias, epsilon, axis)
-        return y, running(mean, batch_mean), running(var, batch_var)
+    y = _normalised(x, batch_mean, batch_var, scale, bias, epsilon, axis)
+    return y, running(mean, batch_mean), running(var, batch_var)
 
 
 def dropout(x: Any, rate: Any, *, training: bool) -> Any:

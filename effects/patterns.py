@@ -85,4 +85,6 @@ def match(state: Mapping[str, Any], rules: Mapping[Any, Any]) -> dict[str, Any]:
                 return value
         raise refusal(f"No pattern of {list(rules)} matches '{full}'. Add one, or '*' for everything else.")
 
-    return {name: jax.tree.map_with_path(functools.partial(choose, name), slot) for name, slot in as_dict(state).items()}
+    return {
+        name: jax.tree.map_with_path(functools.partial(choose, name), slot) for name, slot in as_dict(state).items()
+    }

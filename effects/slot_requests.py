@@ -46,7 +46,11 @@ class SlotRequest(Request):
         found = place.type()
         if found is not self.type and found.layout() != self.type.layout():
             raise refusal(f"A function that was traced with {self} as {self.type} is used where it is {found}.")
-        return self if place.address.path == self.address.path and place.address == self.address else self.at(place.address)
+        return (
+            self
+            if place.address.path == self.address.path and place.address == self.address
+            else self.at(place.address)
+        )
 
     def channel(self, sites: Sequence[Site], passage: Passage) -> Channel:
         return SlotChannel(sites, passage)
@@ -269,7 +273,10 @@ class SlotChannel(Channel):
     def leave(self, carry: Any, output: Any) -> None:
         value, sums = output if self.passage.once else carry
         address, kind = self.request.address, self.request.type
-        if any([leaf.shape for leaf in leaves] != [aval.shape for aval in kind.avals] for leaves in filter(None, [value, *sums])):
+        if any(
+            [leaf.shape for leaf in leaves] != [aval.shape for aval in kind.avals]
+            for leaves in filter(None, [value, *sums])
+        ):
             raise only_in_rule(self.request)  # JAX batches a rule's results without comparing them with its function's
         for shared in self.observed:
             self.perform(self.reads[-1], ReadsOwnSum(address, kind, shared))

@@ -149,6 +149,8 @@ def _converted(leaf: Any, aval: Aval, dtype: Any, name: object, adding: bool) ->
 
 def as_leaves(value: Any, wanted: SlotType, name: object, *, adding: bool = False) -> list[Any]:
     """The leaves of `value` in the slot's dtypes, or in those of its sums."""
+    if isinstance(value, jax.Array) and wanted.tree == _LEAF and jax.typeof(value) == wanted.avals[0] and not adding:
+        return [value]
     leaves, tree = jax.tree.flatten(value)
     if not all(type(leaf) in _NUMBERS or isinstance(leaf, jax.Array) for leaf in leaves):
         checked_type_of([leaf for leaf in leaves if type(leaf) not in _NUMBERS], name)

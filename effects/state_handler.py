@@ -6,12 +6,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from interpreters import compat, context, hooks
+from interpreters import compat, context
 from interpreters.errors import refusal
 from interpreters.lanes import NamedLanes
 from interpreters.requests import Handler, Request, Values, perform
 from interpreters.sharded import across
 
+from .installation import prepare
 from .keys import LaneNumber
 from .lookup import Slots
 from .slot_requests import Add, Cell, Get, PerLane, ReadsOwnSum, Set, SlotRequest
@@ -26,7 +27,7 @@ class StateHandler(Handler):
         self.changed: set[str] = set()
 
     def call(self, fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        hooks.install_for_equinox()
+        prepare()
         shared = across(self.lanes(), fun, self.slots.owner)
         return context.current().within(self.slots).run(self.run, shared, *args, **kwargs)
 

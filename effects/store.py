@@ -72,7 +72,9 @@ class Store(MutableMapping[str, Any]):
     def _run_in_python(self, f: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         out, state = with_state(f)(self, *args, **kwargs)
         self._arrays |= {
-            key: leaf for name, (_, keys) in self._slots.items() for key, leaf in zip(keys, jax.tree.leaves(state[name]), strict=True)
+            key: leaf
+            for name, (_, keys) in self._slots.items()
+            for key, leaf in zip(keys, jax.tree.leaves(state[name]), strict=True)
         }
         return out
 

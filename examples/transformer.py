@@ -32,7 +32,10 @@ def transformer(tokens, training=False, position=None):
 
     table = jax.nn.initializers.normal(1.0, jnp.float32)
     positions = jnp.arange(len(tokens)) if position is None else position[None]
-    x = fx.param("tokens", table, (VOCABULARY, WIDTH))[tokens] + fx.param("positions", table, (LENGTH, WIDTH))[positions]
+    x = (
+        fx.param("tokens", table, (VOCABULARY, WIDTH))[tokens]
+        + fx.param("positions", table, (LENGTH, WIDTH))[positions]
+    )
     with fx.scope("layers"):
         x, _ = fx.scan(layer, x, length=LAYERS, state_axes={"*": 0})
     return fx.nn.linear(jax.nn.standardize(x), VOCABULARY, name="logits")
@@ -61,7 +64,9 @@ print(f"{abs(with_dropout - uncached).max():.1e} from dropout")
 
 if __name__ == "__main__":
     _, panels = plt.subplots(1, 3, figsize=(10, 3), layout="constrained")
-    for panel, title, logits in zip(panels, ["cached", "uncached", "with dropout"], [cached, uncached, with_dropout], strict=True):
+    for panel, title, logits in zip(
+        panels, ["cached", "uncached", "with dropout"], [cached, uncached, with_dropout], strict=True
+    ):
         panel.imshow(logits)
         panel.set(title=f"logits, {title}", xlabel="token", ylabel="position")
     plt.savefig("transformer.png")

@@ -1,1 +1,16 @@
 """Jaxpr machinery that knows no particular effect. docs/internals.md is the guided tour."""
+
+import jax
+
+TESTED_VERSIONS = ((0, 10), (0, 11), (0, 12))
+
+
+def unsupported_jax(reason: object) -> ImportError:
+    tested = ", ".join(f"{major}.{minor}" for major, minor in TESTED_VERSIONS)
+    return ImportError(f"jax-effects does not work with JAX {jax.__version__}: {reason}. Install JAX {tested}.")
+
+
+try:
+    from . import compat as compat
+except (ImportError, AttributeError) as error:
+    raise unsupported_jax(error) from error

@@ -34,8 +34,6 @@ from jax._src.lax import lax as lax_internal
 from jax._src.lax.control_flow import conditionals, loops
 from jax._src.random.core import default_prng_impl
 
-TESTED_VERSIONS = ((0, 10), (0, 11), (0, 12))
-
 # JAX changes these classes between versions, so they are left untyped.
 Trace = Any
 Jaxpr = Any
@@ -131,6 +129,10 @@ def axis_is_bound(name: Any) -> bool:
 
 def checks_vma() -> bool:
     return config._check_vma.value
+
+
+def checks_special_values() -> bool:
+    return config.debug_nans.value or config.debug_infs.value
 
 
 def jit_is_disabled() -> bool:
@@ -291,7 +293,16 @@ def bind_checkpoint(jaxpr: Jaxpr, args: Sequence[Any], params: dict[str, Any]) -
 def jit_result(traced: Any, args: Sequence[Any]) -> tuple[Any, ...]:
     """What `RUN_JIT` returns, for a top-level call that must go through `bind` and stay off the C++ fast path."""
     outs = jit_p.bind(*args, **traced.params)
-    return jax.tree.unflatten(traced.out_tree, outs), outs, traced.out_tree, args, traced.params["jaxpr"], None, None, []
+    return (
+        jax.tree.unflatten(traced.out_tree, outs),
+        outs,
+        traced.out_tree,
+        args,
+        traced.params["jaxpr"],
+        None,
+        None,
+        [],
+    )
 
 
 def is_eager_primitive(fun: Any) -> bool:

@@ -44,7 +44,8 @@ def _key(primitive: Any, params: Params, body: Jaxpr) -> Any:
 def _call(primitive: Any, args: Values, params: Params, bind: Callable[[Jaxpr, Values, Params], Values]) -> Values:
     """A body that runs once. `bind` gets it with further inputs and outputs after its own."""
     body = params["jaxpr"]
-    if hoisted_in(body):
+    # JAX finds the source of a NaN by running Python again, which the pure body does not have.
+    if hoisted_in(body) or (compat.checks_special_values() and compat.is_top_level()):
         return compat.evaluate(body, *args)
 
     def rebuild(crossing: Crossing, *inputs: Values) -> Any:

@@ -90,8 +90,7 @@ class Context:
         return context.path
 
     def run(self, fun: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-        with Entered(self, self.key()):
-            return fun(*args, **kwargs)
+        return run_under(self, self.key(), fun, *args, **kwargs)
 
 
 ROOT = Context("", (), None)
@@ -114,22 +113,22 @@ def current() -> Context:
     return local.context
 
 
-class Entered:
-    """Makes a context the current one for a `with` block."""
+def _become(context: Context | None, key: Hashable) -> None:
+    cache_key(key).__enter__()
+    local.context = context
 
-    __slots__ = ("context", "key", "previous")
 
-    def __init__(self, context: Context | None, key: Hashable) -> None:
-        self.context, self.key = context, cache_key(key)
-
-    def __enter__(self) -> None:
-        self.previous = local.context
-        self.key.__enter__()
-        local.context = self.context
-
-    def __exit__(self, *error: object) -> None:
-        local.context = self.previous
-        self.key.__exit__(*error)
+def run_under(context: Context | None, key: Hashable, fun: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    previous = local.context, cache_key.value
+    # Unlike a `finally`, this also holds if a KeyboardInterrupt lands while the context is being restored.
+    try:
+        _become(context, key)
+        result = fun(*args, **kwargs)
+        _become(*previous)
+        return result
+    except BaseException:
+        _become(*previous)
+        raise
 
 
 class Block:
@@ -137,16 +136,15 @@ class Block:
 
     def __init__(self, derive: Callable[[Context], Context]) -> None:
         self._derive = derive
-        self._open: dict[int, list[Entered]] = {}
+        self._left: dict[int, list[tuple[Context, Hashable]]] = {}
 
     def __enter__(self) -> None:
         context = self._derive(current())
-        entered = Entered(context, context.key())
-        self._open.setdefault(threading.get_ident(), []).append(entered)
-        entered.__enter__()
+        self._left.setdefault(threading.get_ident(), []).append((current(), cache_key.value))
+        _become(context, context.key())
 
     def __exit__(self, *error: object) -> None:
-        self._open[threading.get_ident()].pop().__exit__(*error)
+        _become(*self._left[threading.get_ident()].pop())
 
     def __call__(self, fun: Callable[..., T]) -> Callable[..., T]:
         @traces.wraps(fun)

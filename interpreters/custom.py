@@ -113,6 +113,8 @@ def call_custom_derivative(jax_call: Function, custom: Any, args: Values, kwargs
         wrapped.jvp = _like(custom.jvp, functools.partial(call.run, custom.jvp))
     else:
         wrapped.fwd = _like(custom.fwd, functools.partial(call.run, _recorded, custom.fwd))
+        # That option has JAX stage the rule, out of the call site's reach. It only pays where the call is staged.
+        wrapped.optimize_remat &= staged or not handled
         wrapped.bwd = _like(custom.bwd, functools.partial(_backward, call, custom.bwd))
     site = call.site = AtCallSite(trace, leaves)
     try:

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from . import compat, context, custom, requests, rules, traces
+from . import compat, context, custom, requests, rules, traces, unsupported_jax
 from .capture import close_over_reads, closing_over_reads
 from .channels import bodies_in, unsupported
 from .constructs import bind_with_effects
@@ -56,7 +56,11 @@ def _hooks() -> list[tuple[Any, Any, Callable[[Function], Function]]]:
 
 
 def install() -> None:
-    for hook in _hooks():
+    hooks = _hooks()
+    missing = [name for owner, name, _ in hooks if name not in (owner if isinstance(owner, dict) else vars(owner))]
+    if missing:
+        raise unsupported_jax(f"it has no {', '.join(map(str, missing))}")
+    for hook in hooks:
         _wrap(*hook)
 
 
@@ -144,8 +148,6 @@ def _bind_custom(original: Function) -> Function:
 
 def _bind_call(original: Function) -> Function:
     def bind(primitive: Any, *args: Any) -> Any:
-        if requests.local.handler is None:
-            return original(primitive, *args)
         reason = f"the body of '{primitive.name}', where it has no exact meaning. Use jax.jit."
         return rules.NoMutations(reason).run(original, primitive, *args)
 
@@ -154,11 +156,22 @@ def _bind_call(original: Function) -> Function:
 
 def _call_custom(call: Function, original: Function) -> Function:
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if "context_free" in vars(self) or compat.is_array_library_rule(self):
+        if "context_free" in vars(self):
             return original(self, *args, **kwargs)
-        return call(original, self, args, kwargs)
+        if not compat.is_array_library_rule(self):
+            return call(original, self, args, kwargs)
+        is_traced = requests.local.handler is not None and all(isinstance(arg, compat.Tracer) for arg in args)
+        if is_traced and not (kwargs or self.nondiff_argnums):
+            return _traced_once(original, self)(*args)
+        return original(self, *args, **kwargs)
 
     return __call__
+
+
+@functools.lru_cache(maxsize=256)
+def _traced_once(call: Function, custom: Any) -> Function:
+    """JAX traces `relu` and its rule anew at every call, which takes longer than the rest of a layer."""
+    return jax.jit(context_free(traces.wraps(custom)(lambda *args: call(custom, *args))), inline=True)
 
 
 def _is_context_free(fun: Any) -> bool:
@@ -177,8 +190,7 @@ def _trace_jit(original: Function) -> Function:
             return context.ROOT.run(original, fun, *args)
         if _is_context_free(fun):
             try:
-                with context.Entered(None, _CONTEXT_FREE):
-                    return original(fun, *args)
+                return context.run_under(None, _CONTEXT_FREE, original, fun, *args)
             except context.NeedsContext:
                 _needs_context.add(fun)
         traced = original(fun, *args)
@@ -198,12 +210,7 @@ def _run_jit(original: Function) -> Function:
             return compat.jit_result(traced, args)
         if current is None or not (compat.is_eager_primitive(fun) or _is_context_free(fun)):
             return original(traced, args, fun, *rest)
-        try:
-            requests.local.handler = None
-            with context.Entered(context.ROOT, None):
-                return original(traced, args, fun, *rest)
-        finally:
-            requests.local.handler = handler
+        return requests.with_handler(None, context.run_under, context.ROOT, None, original, traced, args, fun, *rest)
 
     return run
 
@@ -212,8 +219,7 @@ def _compile_primitive(original: Function) -> Function:
     def compiled(primitive: Any, /, **params: Any) -> Any:
         if context.local.context is context.ROOT:
             return original(primitive, **params)
-        with context.cache_key(None):
-            return original(primitive, **params)
+        return context.ROOT.run(original, primitive, **params)
 
     return compiled
 

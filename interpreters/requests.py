@@ -166,10 +166,8 @@ class Handler:
     def run(self, fun: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         self.base, self.outer = compat.current_trace(), local.handler
         try:
-            local.handler = self
-            return fun(*args, **kwargs)
+            return with_handler(self, fun, *args, **kwargs)
         finally:
-            local.handler = self.outer
             self.base = self.outer = None
 
 
@@ -184,6 +182,18 @@ class _Local(threading.local):
 local = _Local()
 
 
+def with_handler(handler: Handler | None, fun: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    previous = local.handler
+    try:  # as in `context.run_under`
+        local.handler = handler
+        result = fun(*args, **kwargs)
+        local.handler = previous
+        return result
+    except BaseException:
+        local.handler = previous
+        raise
+
+
 def perform(request: Request, *args: Any) -> Values:
     """Sends a request outward from the current trace to whatever answers or stages it."""
     check_options(request)
@@ -191,11 +201,7 @@ def perform(request: Request, *args: Any) -> Values:
     if request.mutates and local.listeners:
         local.listeners -= [listener for listener in local.listeners if listener(request.address)]
     if handler is not None and (handler.base is trace or handler.watches):
-        try:
-            local.handler = handler.outer
-            return handler.answer(request, args)
-        finally:
-            local.handler = handler
+        return with_handler(handler.outer, handler.answer, request, args)
     if isinstance(trace, compat.StagingTrace):
         bypassed = handler is not None and traces.level(handler.base) is trace
         return request.unanswered() if bypassed else request.staged(trace, args)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import jax
 from jax.custom_derivatives import SymbolicZero
 
-from . import compat, context, traces
+from . import compat, context, requests, traces
 from .channels import unsupported
 from .compat import Jaxpr, Trace
 from .errors import refusal
@@ -162,6 +162,10 @@ class NoMutations(Handler):
 
     def __init__(self, reason: str) -> None:
         self.reason = reason
+
+    def run(self, fun: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        # With no handler at all, the hooks stay off, and any request is refused anyway.
+        return fun(*args, **kwargs) if requests.local.handler is None else super().run(fun, *args, **kwargs)
 
     def answer(self, request: Request, args: Values) -> Values:
         if request.mutates:

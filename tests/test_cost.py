@@ -10,7 +10,21 @@ from jax import lax
 
 import effects as fx
 
-from .helpers import XS, F, add, compilations, equations, get, put, repeat, scanned, seeded, sharded, tick, with_backward
+from .helpers import (
+    XS,
+    F,
+    add,
+    compilations,
+    equations,
+    get,
+    put,
+    repeat,
+    scanned,
+    seeded,
+    sharded,
+    tick,
+    with_backward,
+)
 
 STATE = {"w": np.ones((64, 64), "f4"), "mean": np.zeros(64, "f4"), "n": np.int32(0), "idle": np.ones(9, "f4")}
 X = np.ones((32, 64), "f4")
@@ -59,9 +73,16 @@ def test_only_jaxs_own_primitives_are_left():
         return jax.grad(lambda x: scanned(custom)(layer(x)).sum() + repeat(fx.next_key, 2).size)(x)
 
     jaxpr = jax.make_jaxpr(fx.with_logs(fx.with_state(f)))(STATE | seeded(), X)
-    jaxs = {value for value in vars(jax.extend.core.primitives).values() if isinstance(value, jax.extend.core.Primitive)}
+    jaxs = {
+        value for value in vars(jax.extend.core.primitives).values() if isinstance(value, jax.extend.core.Primitive)
+    }
     assert not jaxpr.effects
-    assert {eqn.primitive.name for eqn in equations(jaxpr) if eqn.primitive not in jaxs} <= {"stop_gradient", "random_unwrap", "random_wrap", "one_minus_square"}
+    assert {eqn.primitive.name for eqn in equations(jaxpr) if eqn.primitive not in jaxs} <= {
+        "stop_gradient",
+        "random_unwrap",
+        "random_wrap",
+        "one_minus_square",
+    }
 
 
 def test_a_loop_carries_only_what_it_changes():

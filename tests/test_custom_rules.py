@@ -10,7 +10,22 @@ from jax import checkpoint, grad, jit, lax, vmap
 
 import effects as fx
 
-from .helpers import XS, F, add, assert_same, draw, get, put, refused, scanned, seeded, sharded, tap, tick, with_backward
+from .helpers import (
+    XS,
+    F,
+    add,
+    assert_same,
+    draw,
+    get,
+    put,
+    refused,
+    scanned,
+    seeded,
+    sharded,
+    tap,
+    tick,
+    with_backward,
+)
 
 WRAPPERS = {
     "bare": lambda f: f,
@@ -115,7 +130,12 @@ def test_a_backward_rule_cannot_outlive_its_with_state(wrap):
     assert fx.with_state(grad(f))(state, F(1))[1] == {"s": 1}
     pull, _ = fx.with_state(lambda x: jax.vjp(f, x)[1])(state, F(1))
     outside = grad(lambda x: fx.with_state(f)(state, x)[0])
-    for late in pull, outside, functools.partial(fx.with_state(pull), state), functools.partial(fx.with_state(outside), state):
+    for late in (
+        pull,
+        outside,
+        functools.partial(fx.with_state(pull), state),
+        functools.partial(fx.with_state(outside), state),
+    ):
         with refused("'s'", "with_state"):
             late(F(1))
 

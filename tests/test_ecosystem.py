@@ -40,7 +40,9 @@ def test_equinox_filters(run):
             return tick(self.activation(self.weight * x) * get("scale"))
 
     loss = eqx.filter_jit(lambda model: eqx.filter_vmap(eqx.filter_checkpoint(model))(XS).sum())
-    slope, state = run(lambda: eqx.filter_grad(loss)(Model(F(1), jnp.square)).weight, {"s": F(0), "n": 0, "scale": F(2)})
+    slope, state = run(
+        lambda: eqx.filter_grad(loss)(Model(F(1), jnp.square)).weight, {"s": F(0), "n": 0, "scale": F(2)}
+    )
     assert (slope, state) == (120, {"s": 10, "n": 1, "scale": 2})
 
 
@@ -77,10 +79,16 @@ def test_a_haiku_model_with_a_custom_vjp_is_unchanged(run):
 SOLVERS = {
     "cg": lambda matvec: jax.scipy.sparse.linalg.cg(matvec, B)[0],
     "gmres": lambda matvec: jax.scipy.sparse.linalg.gmres(matvec, B)[0],
-    "lineax LU": lambda matvec: lx.linear_solve(lx.FunctionLinearOperator(matvec, jax.ShapeDtypeStruct((2,), F)), B).value,
-    "lineax CG": lambda matvec: lx.linear_solve(
-        lx.FunctionLinearOperator(matvec, jax.ShapeDtypeStruct((2,), F), lx.positive_semidefinite_tag), B, lx.CG(1e-6, 1e-6)
-    ).value,
+    "lineax LU": lambda matvec: (
+        lx.linear_solve(lx.FunctionLinearOperator(matvec, jax.ShapeDtypeStruct((2,), F)), B).value
+    ),
+    "lineax CG": lambda matvec: (
+        lx.linear_solve(
+            lx.FunctionLinearOperator(matvec, jax.ShapeDtypeStruct((2,), F), lx.positive_semidefinite_tag),
+            B,
+            lx.CG(1e-6, 1e-6),
+        ).value
+    ),
     "newton": lambda matvec: optx.root_find(lambda y, _: matvec(y) - B, optx.Newton(1e-5, 1e-5), jnp.zeros(2, F)).value,
 }
 
@@ -92,7 +100,9 @@ def test_solvers_read_state_and_differentiate_through_it(run, solver):
 
     want, slopes = jax.value_and_grad(lambda a: jnp.linalg.solve(a, B).sum())(MATRIX)
     assert_same(fx.with_state(loss).init(None), {"params/a": MATRIX})
-    assert_same(run(fx.value_and_grad(loss), {"params/a": MATRIX})[0], (want, {"params/a": slopes}), rtol=1e-3, atol=1e-4)
+    assert_same(
+        run(fx.value_and_grad(loss), {"params/a": MATRIX})[0], (want, {"params/a": slopes}), rtol=1e-3, atol=1e-4
+    )
 
 
 @pytest.mark.parametrize("solver", ["cg", "lineax CG"])

@@ -80,7 +80,9 @@ def test_every_form_of_key_is_a_stream(run):
     assert fx.with_state(f).init(jax.random.key(0))["rng"].dtype == np.uint32
 
 
-@pytest.mark.parametrize("state", [{}, {"rng": 0}, {"rng": np.zeros(3, "u4")}, {"rng": jax.random.split(jax.random.key(0))}])
+@pytest.mark.parametrize(
+    "state", [{}, {"rng": 0}, {"rng": np.zeros(3, "u4")}, {"rng": jax.random.split(jax.random.key(0))}]
+)
 def test_a_draw_needs_one_key(state):
     with refused("'rng'", "jax.random.key"):
         fx.with_state(draw)(state)

@@ -17,7 +17,9 @@ IMAGES = np.random.default_rng(0).normal(2, 3, (4, 3, 5, 2)).astype("f4")
 @pytest.mark.parametrize("training", [True, False])
 def test_batch_norm_has_flaxs_numbers_and_gradients(run, axis, dtype, training):
     x, size = IMAGES.astype(dtype), IMAGES.shape[axis]
-    values = dict(zip(["scale", "bias", "mean", "var"], np.arange(1, 1 + 4 * size, dtype="f4").reshape(4, size), strict=True))
+    values = dict(
+        zip(["scale", "bias", "mean", "var"], np.arange(1, 1 + 4 * size, dtype="f4").reshape(4, size), strict=True)
+    )
     params, stats = fx.split(values, ("scale", "bias"))
 
     def loss(y):
@@ -33,8 +35,12 @@ def test_batch_norm_has_flaxs_numbers_and_gradients(run, axis, dtype, training):
 
     with jax.numpy_dtype_promotion("standard"):
         (want, new_stats), grads = jax.value_and_grad(with_flax, has_aux=True)(params)
-    f = fx.value_and_grad(lambda: loss(fx.nn.batch_norm(x, name="a", training=training, momentum=0.9, epsilon=0.1, axis=axis)))
-    assert_same(run(f, named(params, stats)), ((want, named(grads, {})), named(params, new_stats)), rtol=1e-4, atol=1e-5)
+    f = fx.value_and_grad(
+        lambda: loss(fx.nn.batch_norm(x, name="a", training=training, momentum=0.9, epsilon=0.1, axis=axis))
+    )
+    assert_same(
+        run(f, named(params, stats)), ((want, named(grads, {})), named(params, new_stats)), rtol=1e-4, atol=1e-5
+    )
 
 
 def test_linear(run):

@@ -28,9 +28,27 @@ def test_nested_loops_of_different_lengths_run_in_lockstep():
 
 def test_calls_of_different_widths_under_vmap():
     def lane(x):
-        lax.scan(lambda c, y: (c, (fx.log("v", y), jax.vmap(lambda z: fx.log("v", z))(y + XS[:2]))), (), x * XS[:2], reverse=True)
+        lax.scan(
+            lambda c, y: (c, (fx.log("v", y), jax.vmap(lambda z: fx.log("v", z))(y + XS[:2]))),
+            (),
+            x * XS[:2],
+            reverse=True,
+        )
 
-    assert fx.with_logs(jax.vmap(lane))(F(10) * XS[::2])[1]["v"].tolist() == [20, 60, 21, 22, 61, 62, 10, 30, 11, 12, 31, 32]
+    assert fx.with_logs(jax.vmap(lane))(F(10) * XS[::2])[1]["v"].tolist() == [
+        20,
+        60,
+        21,
+        22,
+        61,
+        62,
+        10,
+        30,
+        11,
+        12,
+        31,
+        32,
+    ]
 
 
 @pytest.mark.parametrize("check_vma", [True, False])
@@ -68,7 +86,9 @@ def test_one_jitted_function_with_and_without_logs_and_scopes():
 
 def test_logs_can_be_differentiated():
     def f(x):
-        loop = fx.with_logs(scanned(lambda c: (lax.cond(c > 2, lambda: fx.log("c", c), lambda: None), c * x)[1]), capacity=4)
+        loop = fx.with_logs(
+            scanned(lambda c: (lax.cond(c > 2, lambda: fx.log("c", c), lambda: None), c * x)[1]), capacity=4
+        )
         return loop(x)[1]["c"].values.sum()
 
     assert jax.grad(f)(F(2)) == 2 * 2 + 3 * 2**2

@@ -77,7 +77,8 @@ def test_fresh_handlers_compile_nothing_and_are_not_kept_alive():
 
 
 @pytest.mark.parametrize(
-    "clauses, words", [({tick: tick}, ["'tick'", "operation"]), ({factor: 2.0}, ["'factor'", "function"]), ([], ["mapping"])]
+    "clauses, words",
+    [({tick: tick}, ["'tick'", "operation"]), ({factor: 2.0}, ["'factor'", "function"]), ([], ["mapping"])],
 )
 def test_bad_clauses(clauses, words):
     with refused(*words):

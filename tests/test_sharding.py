@@ -68,7 +68,9 @@ def test_a_data_by_model_mesh_with_lanes_inside_and_outside(run, check_vma):
 
     spec = P("data", "model")
     inner = jax.vmap(jax.vmap(body))
-    f = jax.vmap(jax.shard_map(inner, mesh=make_mesh(data=2, model=2), in_specs=spec, out_specs=spec, check_vma=check_vma))
+    f = jax.vmap(
+        jax.shard_map(inner, mesh=make_mesh(data=2, model=2), in_specs=spec, out_specs=spec, check_vma=check_vma)
+    )
     x = np.arange(16, dtype="f4").reshape(2, 4, 2)
     (draws, logs), state = run(fx.with_logs(f), seeded() | {"all": F(0), "rows": 0}, x)
     assert (state["all"], state["rows"], len(set(draws.ravel().tolist()))) == (120, 8, 8)
@@ -77,7 +79,12 @@ def test_a_data_by_model_mesh_with_lanes_inside_and_outside(run, check_vma):
 
 def test_nested_shard_maps(run):
     mesh = make_mesh(data=2, model=2)
-    inner = jax.shard_map(lambda x: (add("s", x.sum()), x * draw())[1], in_specs=P(None, "model"), out_specs=P(None, "model"), axis_names={"model"})
+    inner = jax.shard_map(
+        lambda x: (add("s", x.sum()), x * draw())[1],
+        in_specs=P(None, "model"),
+        out_specs=P(None, "model"),
+        axis_names={"model"},
+    )
     outer = jax.shard_map(inner, mesh=mesh, in_specs=P("data"), out_specs=P("data"), axis_names={"data"})
     y, state = run(jax.jit(outer), seeded() | {"s": F(0)}, np.ones((2, 2), "f4"))
     assert (state["s"], len(set(y.ravel().tolist()))) == (4, 4)

@@ -52,7 +52,9 @@ def test_a_stack_is_sliced_by_the_scan_itself_at_any_depth():
 
 def test_an_ensemble_of_stacks_from_one_seed(run):
     def block(x, _):
-        return x + get("own", init=jax.random.uniform) + get("tied", init=jax.random.uniform) + get("/all", init=1.0), None
+        return x + get("own", init=jax.random.uniform) + get("tied", init=jax.random.uniform) + get(
+            "/all", init=1.0
+        ), None
 
     def member():
         return fx.scan(block, 0.0, length=3, state_axes={"own": 0, "tied": None})[0]
@@ -70,11 +72,15 @@ def test_each_member_trains_its_own_parameters(run):
         fx.set_states({name: get(name) - 0.25 * grad for name, grad in grads.items()})
         return target
 
-    assert_same(run(fx.vmap(scanned(train, 2), state_axes={"*": 0}), {"params/w": 0 * XS}, XS)[1], {"params/w": 0.75 * XS})
+    assert_same(
+        run(fx.vmap(scanned(train, 2), state_axes={"*": 0}), {"params/w": 0 * XS}, XS)[1], {"params/w": 0.75 * XS}
+    )
 
 
 def test_inits_from_each_lanes_or_steps_data():
-    assert_same(fx.with_state(fx.vmap(lambda x: get("v", init=2 * x), state_axes={"v": 0})).init(None, XS), {"v": 2 * XS})
+    assert_same(
+        fx.with_state(fx.vmap(lambda x: get("v", init=2 * x), state_axes={"v": 0})).init(None, XS), {"v": 2 * XS}
+    )
     stack = lambda xs: fx.scan(lambda c, x: (c, get("v", init=2 * x)), (), xs, state_axes={"v": 0})
     assert_same(fx.with_state(stack).init(None, XS), {"v": 2 * XS})
 

@@ -57,7 +57,13 @@ def test_feeding_python_numbers_back_compiles_nothing():
 
 @pytest.mark.parametrize(
     "slot, value, want",
-    [(jnp.uint8(0), 255, 255), (jnp.bfloat16(0), 2, 2), (F(0), True, 1), (jnp.uint32(0), 2**31, 2**31), (F(0), 2**70, 2.0**70)],
+    [
+        (jnp.uint8(0), 255, 255),
+        (jnp.bfloat16(0), 2, 2),
+        (F(0), True, 1),
+        (jnp.uint32(0), 2**31, 2**31),
+        (F(0), 2**70, 2.0**70),
+    ],
 )
 def test_a_python_number_takes_the_slots_dtype(run, slot, value, want):
     new = run(lambda: put("x", value), {"x": slot})[1]["x"]
@@ -85,7 +91,10 @@ BAD = {
     "nothing to differentiate": (lambda: fx.value_and_grad(lambda: 1.0)(), ["'params/*'"]),
     "integer gradient": (lambda: fx.value_and_grad(lambda: 1.0, wrt="count")(), ["'count'", "int32"]),
     "per-lane write": (lambda: jax.vmap(lambda x: put("count", x))(jnp.arange(2, dtype="i4")), ["pmean", "state_axes"]),
-    "shared delta differs": (lambda: jax.vmap(lambda x: add("count", x, shared=True))(np.arange(2, dtype="i4")), ["shared"]),
+    "shared delta differs": (
+        lambda: jax.vmap(lambda x: add("count", x, shared=True))(np.arange(2, dtype="i4")),
+        ["shared"],
+    ),
 }
 
 

@@ -59,7 +59,9 @@ def test_steps_agree_with_with_state_and_trace_once():
 @SIZES
 def test_arrays_that_the_user_holds_stay_valid(size):
     given, aliased, host = jnp.zeros(size), jnp.zeros(size), np.zeros(size, "f4")
-    store = fx.Store({"v": given, "rate": 1.0, "twin": given, "alias": jax.device_put(aliased, jax.devices()[0]), "host": host})
+    store = fx.Store(
+        {"v": given, "rate": 1.0, "twin": given, "alias": jax.device_put(aliased, jax.devices()[0]), "host": host}
+    )
     step = store.jit(lambda: (add("twin", 1), add("alias", 1), add("host", 1), bump())[3])
     returned = step()
     read, view, alias = store["v"], np.asarray(store["twin"]), jax.device_put(store["alias"], jax.devices()[0])

@@ -95,7 +95,10 @@ TRANSFORMATIONS = {
     "eval_shape": (lambda f, x: (jax.eval_shape(f, x), f(x))[1], looped(1)),
     "scan": (lambda f, x: lax.scan(lambda c, _: (f(c), None), x, length=2)[0], looped(2)),
     "fori_loop": (lambda f, x: lax.fori_loop(0, 2, lambda _, c: f(c), x), looped(2)),
-    "while_loop": (lambda f, x: lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, f(c[1])), (0, x))[1], looped(2)),
+    "while_loop": (
+        lambda f, x: lax.while_loop(lambda c: c[0] < 2, lambda c: (c[0] + 1, f(c[1])), (0, x))[1],
+        looped(2),
+    ),
     "cond": (lambda f, x: lax.cond(get("n") >= 0, f, lambda x: f(f(x)), x), looped(1)),
     "switch": (lambda f, x: lax.switch(2, [f, jnp.cos, lambda x: f(f(x))], x), looped(2)),
     "grad": (lambda f, x: with_slope(*jax.value_and_grad(f)(x)), gradient_by_hand),
@@ -138,7 +141,10 @@ def plain_jax_can(outer, inner):
 
 @pytest.mark.parametrize("outer, inner", [pair for pair in itertools.product(NAMES, NAMES) if plain_jax_can(*pair)])
 def test_pair(outer, inner):
-    program, by_hand = transformed(outer, transformed(inner, all_programs)), threaded(outer, threaded(inner, all_by_hand))
+    program, by_hand = (
+        transformed(outer, transformed(inner, all_programs)),
+        threaded(outer, threaded(inner, all_by_hand)),
+    )
     g = fx.with_logs(fx.with_state(lambda x: program(x, ())), capacity=32)
     # JAX's checker also fails on the reverse derivative of a hand-threaded shard_map with a collective.
     with jax.check_tracer_leaks(not (inner == "shard_map" and outer in ("grad", "jacrev", "linearize"))):

@@ -15,7 +15,13 @@ CUSTOM_SLOPE = 0.7  # what custom rules claim, so that a dropped rule shows
 def initial_state():
     state = {"seen": 0.0, "forward": 0}
     for index, scope in enumerate(SCOPES):
-        state |= {scope + "a": 0.3 + index / 16, scope + "b": -0.2, scope + "sum": 0.1, scope + "n": index, scope + "k": 0}
+        state |= {
+            scope + "a": 0.3 + index / 16,
+            scope + "b": -0.2,
+            scope + "sum": 0.1,
+            scope + "n": index,
+            scope + "k": 0,
+        }
     return state
 
 

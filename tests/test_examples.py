@@ -1,0 +1,148 @@
+"""Each example runs, and agrees with a reference that does not use the library."""
+
+import json
+import runpy
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import jax.numpy as jnp
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+import scipy
+
+import effects as fx
+
+from .helpers import ROOT, assert_same, python
+
+EXAMPLES = ROOT / "examples"
+
+
+@pytest.fixture
+def example(tmp_path, monkeypatch, optimised):
+    """Runs an example as a user would, with JAX's default types, and gives its variables."""
+    monkeypatch.chdir(tmp_path)
+    plt.switch_backend("agg")
+
+    def run(name, run_name="__main__"):
+        variables = runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name=run_name)
+        assert ("plt" in variables) == (tmp_path / f"{name}.png").exists()
+        plt.close("all")
+        return variables
+
+    with jax.enable_x64(False), jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield run
+
+
+def test_every_example_has_a_test():
+    assert {f"test_{path.stem}" for path in EXAMPLES.glob("*.py")} <= set(globals())
+
+
+def test_digits(example):
+    main = example("digits", "library")["main"]
+    assert main()[1] >= 0.97
+    one, four = (fx.split(main(parallel, reports=1)[0], "layer*/var")[0] for parallel in (False, True))
+    assert_same(four, one, rtol=0.02)
+    assert "step 600" in python(EXAMPLES / "digits.py", "--data-parallel")
+
+
+def test_batch_norm_under_vmap(example):
+    found = example("batch_norm_under_vmap")
+    batch, state = np.asarray(found["batch"]), found["state"]
+    assert_same((state["norm/mean"], state["norm/var"]), (batch.mean(0) / 2, (1 + batch.var(0)) / 2))
+
+
+def test_shapes_without_computing(example):
+    assert example("shapes_without_computing")["output"].shape == (10**9, 4096)
+
+
+def test_mapped_in_chunks(example):
+    found = example("mapped_in_chunks")
+    state = jax.device_get(found["state"])
+    hidden = np.maximum(np.asarray(found["xs"]) @ state["params/hidden/w"], 0)
+    assert_same(found["ys"], hidden @ state["params/output/w"], atol=1e-5)
+    assert_same((state["examples"], state["times active"]), (1000, (hidden > 0).sum(0)))
+
+
+def test_buffer_between_calls(example):
+    found = example("buffer_between_calls")
+    assert found["differences"] == np.diff(found["frames"], axis=0, prepend=0).tolist()
+
+
+def test_ensemble(example):
+    found = example("ensemble")
+    x, y = found["x"][found["samples"]], found["y"][found["samples"]]
+    design = np.column_stack([scipy.linalg.block_diag(*x).T, np.ones(x.size)])
+    fitted = np.append(found["state"]["params/slope"], found["state"]["params/intercept"])
+    assert_same(fitted, np.linalg.lstsq(design, y.ravel())[0], rtol=1e-3)
+    assert len(set(found["initial"]["params/slope"].tolist())) == len(x)
+
+
+def test_transformer(example):
+    found = example("transformer")
+    params, tokens = jax.device_get(found["state"]), np.asarray(found["tokens"])
+
+    def linear(x, name, layer=...):
+        return x @ params[f"params/{name}/w"][layer] + params[f"params/{name}/b"][layer]
+
+    def standard(x):
+        return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+
+    x = params["params/tokens"][tokens] + params["params/positions"]
+    for layer in range(found["LAYERS"]):
+        q, k, v = (linear(standard(x), f"layers/{name}", layer).reshape(len(x), found["HEADS"], -1) for name in "qkv")
+        scores = np.where(np.tri(len(x)), np.einsum("qhd,khd->hqk", q, k) / np.sqrt(q.shape[-1]), -np.inf)
+        x = x + linear(
+            np.einsum("hqk,khd->qhd", scipy.special.softmax(scores, -1), v).reshape(x.shape), "layers/out", layer
+        )
+        x = x + linear(np.asarray(jax.nn.gelu(linear(standard(x), "layers/up", layer))), "layers/down", layer)
+    want = linear(standard(x), "logits")
+    assert_same((found["cached"], found["uncached"]), (want, want), atol=1e-4)
+    assert np.abs(found["with_dropout"] - want).max() > 0.1
+
+
+def test_probabilistic(example):
+    found = example("probabilistic")
+    level, reading = (np.asarray(found["data"][name]) for name in ("level", "reading"))
+    means = np.outer(found["candidates"], np.pad(level[:-1], (1, 0)))
+    want = scipy.stats.norm.logpdf(level, means, 0.3).sum(1) + scipy.stats.norm.logpdf(reading, level, 0.5).sum()
+    assert_same(found["densities"], want)
+
+
+def test_inside_a_solver(example):
+    found, times = example("inside_a_solver"), []
+
+    def field(t, y, _):
+        jax.debug.callback(times.append, t, ordered=True)
+        return jnp.array([y[1], 4.0 * (1 - y[0] ** 2) * y[1] - y[0]])
+
+    jax.block_until_ready(found["solve"](field))
+    jax.effects_barrier()
+    assert found["state"]["evaluations"] == len(times)
+    assert_same(found["visited"]["t"], np.array(times), rtol=1e-2)
+
+
+def test_gradient_norms(example):
+    found = example("gradient_norms")
+    weights, activations = np.asarray(found["state"]["params/linear/w"]), [np.asarray(found["x"])]
+    for w in weights:
+        activations.append(np.maximum(activations[-1] @ w, 0))
+    gradients = [np.ones_like(activations[-1])]
+    for w, y in zip(weights[:0:-1], activations[:1:-1], strict=True):
+        gradients.append(gradients[-1] * (y > 0) @ w.T)
+    assert_same(found["norms"], np.linalg.norm(gradients[::-1], axis=(1, 2)), rtol=1e-3)
+
+
+def test_distributed():
+    def statistics(*args):
+        return {name: np.array(values) for name, values in json.loads(python(script, *args).splitlines()[-1]).items()}
+
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address, script = f"127.0.0.1:{probe.getsockname()[1]}", EXAMPLES / "distributed.py"
+    with ThreadPoolExecutor(2) as pool:
+        common = "--coordinator", address, "--processes", 2, "--cpu-devices", 2
+        two = list(pool.map(lambda rank: statistics(*common, "--rank", rank), range(2)))
+    one = statistics("--processes", 1, "--cpu-devices", 4)
+    assert_same(two, [one, one], rtol=1e-4, atol=1e-5)
+    assert len(one) == 4
