@@ -2,14 +2,15 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from interpreters import compat, traces
 from interpreters.capture import close_over_reads
-from interpreters.channels import Channel, Passage, Site
+from interpreters.channels import channel_for
 from interpreters.compat import Aval, Jaxpr
 from interpreters.dataflow import needed_for
 from interpreters.errors import EffectError, refusal
@@ -37,14 +38,14 @@ class Declare(SlotRequest, name="declare_state"):
     def group(self) -> Hashable:
         return Declare, self.address
 
-    def channel(self, sites: Sequence[Site], passage: Passage) -> Channel:
-        return HoistedChannel(sites, passage)
-
     def differs(self) -> EffectError:
         return refusal(
             f"The init of {self} differs between the lanes that share the slot. Compute it from shapes or from a "
             "common value (after lax.pmean, say), or give each lane its own with fx.vmap(state_axes=...)."
         )
+
+
+channel_for.register(Declare, HoistedChannel.of)
 
 
 class NewSlots(Slots):
@@ -128,7 +129,7 @@ def declare(place: Place, init: Any, *, any_type: bool = False) -> None:
 
 
 def _given(value: Any, found: SlotType, place: Place) -> tuple[Recipe, Values]:
-    leaves = jax.tree.leaves(value)
+    leaves = [leaf.copy() if isinstance(leaf, np.ndarray) else leaf for leaf in jax.tree.leaves(value)]
 
     def make(key: Any, *leaves: Any) -> Values:
         return as_leaves(jax.tree.unflatten(found.tree, leaves), found, place.address)

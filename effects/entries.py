@@ -23,7 +23,7 @@ class Log:
 
     values: Any
     count: jax.Array
-    name: str = dataclasses.field(metadata={"static": True})
+    name: str = dataclasses.field(default="", metadata={"static": True})
 
     def trim(self) -> Any:
         """Just the entries. Raises if some did not fit."""
@@ -146,8 +146,9 @@ def of_lanes(stacked: Entries, capacity: int | None) -> Entries:
         return Entries(list(map(interleaved, stacked.values)), width=lanes * width).first(capacity)
     time = _flat(stacked.time)
     keys = [time[:, column] for column in range(stacked.depth)]
-    count = None if stacked.count is None else stacked.count.sum(dtype=np.int32)
-    if count is not None:
+    count = None
+    if stacked.count is not None:
+        count = stacked.count.sum(dtype=np.int32)
         keys.insert(0, _flat(lax.broadcasted_iota(np.int32, (lanes, rows), 1) >= stacked.count[:, None]))
     order = jnp.lexsort(keys[::-1])[: kept_rows(lanes * rows, capacity)]
     if count is None and len(order) < lanes * rows:

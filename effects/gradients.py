@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 
-from interpreters import traces
+from interpreters import compat, traces
 from interpreters.errors import refusal
 from interpreters.requests import Address, Handler, Request, Values, perform
 
@@ -30,6 +30,9 @@ class _Differentiated(Handler):
                 del self.values[request.address]
         return perform(request, *args)
 
+    def handles(self, request: Request) -> bool:
+        return request.mutates and request.address in self.values
+
 
 def value_and_grad(f: Callable[..., Any], wrt: Pattern = "params/*", has_aux: bool = False) -> Callable[..., Any]:
     """Like `jax.value_and_grad`, with respect to the matching slots. For use inside `with_state`.
@@ -46,7 +49,7 @@ def value_and_grad(f: Callable[..., Any], wrt: Pattern = "params/*", has_aux: bo
         slots = {}
         for name, place in places.items():
             kind = place.type()
-            if not all(jax.dtypes.issubdtype(aval.dtype, jax.numpy.inexact) for aval in kind.avals):
+            if not all(compat.is_inexact(aval) for aval in kind.avals):
                 raise refusal(f"'{name}' has type {kind}, which has no gradient. Leave it out of wrt=.")
             slots[name] = jax.tree.unflatten(kind.tree, perform(Get(place.address, kind)))
 

@@ -13,17 +13,20 @@ from interpreters import compat, context, traces
 from interpreters.compat import Aval, Jaxpr
 from interpreters.dataflow import needed_for
 from interpreters.errors import refusal
-from interpreters.hooks import context_free
 from interpreters.lanes import NamedLanes
 from interpreters.requests import Handler, Request, Values, perform
+from interpreters.sharing import context_free
 
 from .declarations import Declare, NewSlots
 from .lookup import Options
-from .slot_requests import Cell, PerLane, SlotRequest
+from .slot_channel import Cell
+from .slot_requests import PerLane, SlotRequest
 from .state_handler import StateHandler
 
 
-def trace_call(run: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Jaxpr, Any, list[Any]]:
+def trace_on_arrays(
+    run: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Jaxpr, Any, list[Any]]:
     """Traces `run` on abstract arrays, passing other arguments as they are. Also gives the arrays."""
     leaves, tree = jax.tree.flatten((args, kwargs))
     places = [index for index, leaf in enumerate(leaves) if _is_array(leaf)]
@@ -127,10 +130,10 @@ def _key_for(key: jax.Array, name_digest: jax.Array) -> jax.Array:
 def _typed_key(key: Any) -> Any:
     dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
     if isinstance(key, jax.Array | np.ndarray):
-        if shape == () and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key):
+        if shape == () and compat.is_key(key):
             return key
         if (dtype, shape) == compat.raw_key_type():
-            return jax.random.wrap_key_data(key)
+            return jax.random.wrap_key_data(jnp.asarray(key))
     got = type(key).__name__ if dtype is None else f"{type(key).__name__} of {dtype}{list(shape or ())}"
     raise refusal(f"The first argument of .init is one random key, jax.random.key(seed), or None. Got {got}.")
 
@@ -144,7 +147,7 @@ def initialise(f: Callable[..., Any], options: Options, key: Any, args: Any, kwa
         handler.call(f, *args, **kwargs)
         return handler.initial_state()
 
-    jaxpr, tree, arrays = without_logs().run(trace_call, run, args, kwargs)
+    jaxpr, tree, arrays = _without_logs().run(trace_on_arrays, run, args, kwargs)
     part, used = needed_for(jaxpr, jaxpr.jaxpr.outvars)
     inputs = [array for array, needed in zip(arrays, used, strict=True) if needed]
     if any(isinstance(array, jax.ShapeDtypeStruct) for array in inputs):
@@ -152,7 +155,7 @@ def initialise(f: Callable[..., Any], options: Options, key: Any, args: Any, kwa
     return jax.tree.unflatten(tree, map(jnp.asarray, _Creating(key).run(compat.evaluate, part, *inputs)))
 
 
-def without_logs() -> context.Context:
+def _without_logs() -> context.Context:
     current = context.current()
     layers = tuple(layer for layer in current.layers if not layer.serves_later_rules)
     return context.Context(current.path, layers, current)

@@ -21,9 +21,10 @@ def install() -> None:
 
 def prepare() -> None:
     hooks.install_for_equinox()
-    if jax.__version_info__[:2] not in TESTED_VERSIONS and not threading.current_thread().name.startswith(_SELF_CHECK):
-        if failure := _self_check():
-            raise EffectError(str(unsupported_jax(failure)))
+    if jax.__version_info__[:2] in TESTED_VERSIONS or threading.current_thread().name.startswith(_SELF_CHECK):
+        return
+    if failure := _self_check():
+        raise EffectError(str(unsupported_jax(failure)))
 
 
 @functools.cache

@@ -9,16 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 
 from interpreters import compat
-from interpreters.channels import Channel, Passage, Runs, Site, Visit
+from interpreters.channels import Channel, Passage, Runs, Site, Visit, channel_for
 from interpreters.compat import Aval
 from interpreters.errors import refusal
-from interpreters.hooks import context_free
 from interpreters.lanes import Lanes
 from interpreters.requests import Values, perform
+from interpreters.sharing import context_free
 
 from .declarations import declare, is_initialising
 from .lookup import RNG, locate
-from .slot_requests import Get, PerLane, Set, SlotChannel, as_shared
+from .slot_channel import SlotChannel
+from .slot_requests import Get, PerLane, Set, as_shared
 from .slot_types import SlotType
 
 # The golden ratio in 64 bits. So large a step keeps the streams of nearby seeds apart.
@@ -52,20 +53,18 @@ def _as_stream(key: jax.Array) -> jax.Array:
 
 def _check_stream(kind: SlotType) -> None:
     aval = kind.avals[0] if jax.tree_util.treedef_is_leaf(kind.tree) and kind.avals else None
-    if aval is None or not (aval.shape == () if _is_typed(aval) else (aval.dtype, aval.shape) == compat.raw_key_type()):
+    if aval is None or not (
+        aval.shape == () if compat.is_key(aval) else (aval.dtype, aval.shape) == compat.raw_key_type()
+    ):
         raise refusal(f"The slot '{RNG}' must hold one random key, such as jax.random.key(seed). It has type {kind}.")
 
 
-def _is_typed(key: Any) -> bool:
-    return jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
-
-
 def _typed(stream: Any) -> jax.Array:
-    return stream if _is_typed(stream) else jax.random.wrap_key_data(stream)
+    return stream if compat.is_key(stream) else jax.random.wrap_key_data(stream)
 
 
 def _stored_like(stream: Any, key: jax.Array) -> jax.Array:
-    return key if _is_typed(stream) else jax.random.key_data(key)
+    return key if compat.is_key(stream) else jax.random.key_data(key)
 
 
 @jax.jit
@@ -96,9 +95,6 @@ class LaneNumber(PerLane, name="lane_number"):
     def group(self) -> Hashable:
         return self
 
-    def channel(self, sites: Sequence[Site], passage: Passage) -> Channel:
-        return Channel(sites, passage)
-
     def varies_along(self, axis: Hashable) -> bool:
         return not self.must_be_common(axis) and axis not in self.constant_along
 
@@ -115,9 +111,14 @@ class LaneNumber(PerLane, name="lane_number"):
 class Advance(Set):
     """The write of a draw. Nothing depends on it but that later keys differ."""
 
-    def channel(self, sites: Sequence[Site], passage: Passage) -> Channel:
-        reseeds = any(site.request.mutates and not isinstance(site.request, Advance) for site in sites)
-        return SlotChannel(sites, passage) if passage.once or reseeds else _Fork(sites, passage)
+
+channel_for.register(LaneNumber, Channel.of)
+
+
+@channel_for.register(Advance)
+def _stream_channel(request: Advance, sites: Sequence[Site], passage: Passage) -> Channel:
+    reseeds = any(site.request.mutates and not isinstance(site.request, Advance) for site in sites)
+    return SlotChannel(sites, passage) if passage.once or reseeds else _Fork(sites, passage)
 
 
 class _Fork(SlotChannel):

@@ -72,11 +72,11 @@ class Slots(NameRoot):
     def view(self, path: str) -> Hashable:
         scope = path[len(self.root) :]
         if self.only is not None or not scope:
-            return self.token, self.independent, self.only, scope
+            return self.token, self.root, self.independent, self.only, scope
         if scope not in self.token.views:
             visible = [name for prefix in (scope, PARAMS + scope) for name in self._starting_with(prefix)]
             self.token.views[scope] = _token(tuple((relative_to(scope, name), self.types[name]) for name in visible))
-        return self.token, self.independent, self.token.views[scope]
+        return self.token, self.root, self.independent, self.token.views[scope]
 
     def _starting_with(self, prefix: str) -> list[str]:
         after = prefix[:-1] + chr(ord(prefix[-1]) + 1)
@@ -170,8 +170,8 @@ def locate(name: str, prefix: str = "", *, full: bool = False) -> Place:
             spelling = ROOTED if rooted else prefix
             return Place(Address(layer.owner, slot, numbers, None if rooted or full else path, spelling), layer, stacks)
     raise refusal(
-        f"Nothing handles the slot '{prefix}{name.removeprefix('/')}'. Call this code inside fx.with_state, and if that "
-        "has only=, let the pattern match or put another with_state around it."
+        f"Nothing handles the slot '{prefix}{name.removeprefix('/')}'. Call this code inside fx.with_state, and if "
+        "that has only=, let the pattern match or put another with_state around it."
     )
 
 

@@ -14,7 +14,8 @@ import numpy as np
 from jax import lax
 
 from interpreters.errors import refusal
-from interpreters.hooks import context_free
+from interpreters.sharing import context_free
+from interpreters.traces import is_traced
 
 from .keys import next_key
 from .scopes import check_name
@@ -101,7 +102,7 @@ def batch_norm(
 
 
 def _is_training(training: Any, name: str) -> bool:
-    if isinstance(training, jax.core.Tracer) or not isinstance(training, int | np.bool_ | jax.Array):
+    if is_traced(training) or not isinstance(training, int | np.bool_ | jax.Array):
         raise refusal(f"training= of '{name}' must be a Python bool. Under jit, make it static. Got {training!r}.")
     return bool(training)
 

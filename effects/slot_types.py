@@ -71,7 +71,7 @@ def type_of(value: Any) -> SlotType | None:
 
 @functools.lru_cache(maxsize=4096)
 def _strong(tree: Any, *avals: Aval) -> SlotType:
-    if not all(isinstance(aval, jax.core.ShapedArray) for aval in avals):
+    if not all(isinstance(aval, compat.ShapedArray) for aval in avals):
         raise TypeError
     return SlotType(tree, tuple(aval.update(weak_type=False) for aval in avals))
 

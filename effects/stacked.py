@@ -11,9 +11,9 @@ import numpy as np
 from jax import lax
 
 from interpreters import compat, context, traces
-from interpreters.constructs import Stepwise
 from interpreters.errors import refusal
 from interpreters.lanes import VmapLanes
+from interpreters.loops import Stepwise
 from interpreters.requests import Address, Handler, Request, Values, perform
 
 from .declarations import Declare, Recipe
@@ -43,12 +43,12 @@ class _Unstacking(Handler):
 
     def owns(self, address: Address) -> bool:
         stacked = bool(address.stacks) and address.stacks[-1][0] == self.stack.number
-        if stacked or address.spelling == ROOTED:
-            if self.reached.setdefault((address.owner, address.name), stacked) != stacked:
-                raise refusal(
-                    f"{address} is reached both as a stacked slot and by a name that starts with '/', which is "
-                    "always shared. Use one of the two names."
-                )
+        slot = address.owner, address.name
+        if (stacked or address.spelling == ROOTED) and self.reached.setdefault(slot, stacked) != stacked:
+            raise refusal(
+                f"{address} is reached both as a stacked slot and by a name that starts with '/', which is always "
+                "shared. Use one of the two names."
+            )
         return stacked
 
     def answer(self, request: Request, args: Values) -> Values:
@@ -75,7 +75,7 @@ class _Unstacking(Handler):
 
 class _PerLane(_Unstacking):
     def outside(self, fun: Callable[[], T]) -> T:
-        with compat.under_trace(self.base.parent_trace), compat.outside_lanes(self.base):
+        with compat.under_trace(compat.parent(self.base)), compat.outside_lanes(self.base):
             return fun()
 
     def answer_stacked(self, whole: SlotRequest, axes: list[int], args: Values) -> Values:
@@ -161,7 +161,7 @@ def scan(
     if compat.jit_is_disabled():
         steps = iter(range(stack.size)[:: -1 if reverse else 1])
 
-        def body(carry: Any, x: Any) -> tuple[Any, Any]:
+        def body(carry: Any, x: Any, /) -> tuple[Any, Any]:
             handler.step = next(steps)
             return f(carry, x)
 

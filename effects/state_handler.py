@@ -15,7 +15,8 @@ from interpreters.sharded import across
 from .installation import prepare
 from .keys import LaneNumber
 from .lookup import Slots
-from .slot_requests import Add, Cell, Get, PerLane, ReadsOwnSum, Set, SlotRequest
+from .slot_channel import Cell
+from .slot_requests import Add, Get, PerLane, ReadsOwnSum, Set, SlotRequest
 from .slot_types import as_leaves, as_weak_as, is_narrow_float, placed_like, sharded_like
 
 
@@ -74,6 +75,9 @@ class StateHandler(Handler):
         else:
             cell.write(placed_like(args, self.state.get(name)))
         return ()
+
+    def handles(self, request: Request) -> bool:
+        return isinstance(request, SlotRequest)
 
     def check_axes(self, request: PerLane) -> None:
         for name in () if isinstance(request.shared, bool) else request.shared:

@@ -13,7 +13,7 @@ from interpreters.errors import refusal
 from interpreters.requests import Handler, Request, Values
 
 from .describe import Description, describe
-from .initialise import initialise, trace_call
+from .initialise import initialise, trace_on_arrays
 from .lookup import Options, Slots
 from .patterns import Pattern, as_dict, check_pattern
 from .state_handler import StateHandler
@@ -63,7 +63,7 @@ class Stateful(Generic[P, R]):
             out = _Keep().run(self._f, *args, **kwargs)
             return [leaf for leaf in jax.tree.leaves(out) if isinstance(leaf, jax.Array)]
 
-        return context.current().within(slots).run(trace_call, run, args, kwargs)[0]
+        return context.current().within(slots).run(trace_on_arrays, run, args, kwargs)[0]
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> "Stateful[P, R]": ...

@@ -6,18 +6,21 @@ in primitives and custom rules of their own. As constants, the slots travel with
 
 import dataclasses
 import functools
+import inspect
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 
 from . import compat, context, requests, traces
-from .channels import Afterwards, Channel, Passage, Site, first_request, sites_of, unsupported
+from .channels import Afterwards, channel_for, refuse_mutations, sites_of
 from .compat import Jaxpr, Trace
 from .errors import refusal
 from .hoisting import hoist
 from .requests import Address, Handler, Request, Values, perform
+
+Function = Callable[..., Any]
 
 
 def _open_layers() -> list[context.Layer]:
@@ -47,9 +50,6 @@ class Unchanged(Request, name="assert_unchanged"):
 
     matters_later = False
 
-    def channel(self, sites: Sequence[Site], passage: Passage) -> Channel:
-        return Afterwards(sites, passage)
-
     def staged(self, trace: Trace, args: Values) -> Values:
         level = self.snapshot.level()
         if level is trace:
@@ -69,6 +69,9 @@ class Unchanged(Request, name="assert_unchanged"):
                 "argument."
             )
         return ()
+
+
+channel_for.register(Unchanged, Afterwards.of)
 
 
 class _Captured(Handler):
@@ -103,20 +106,60 @@ def close_over_reads(jaxpr: Jaxpr, *, guard: bool = True) -> Jaxpr:
     return compat.trace_flat(body, jaxpr.in_avals)
 
 
-def closing_over_reads(fun: Callable[..., Any], caller: str) -> Callable[..., Any]:
-    """For a function that `caller` is about to trace and run as often as it likes. Its last argument is the data."""
+def _capturing(fun: Function) -> Function:
+    """For a function of `custom_root`, which JAX runs as often as it likes. Its last argument is the data."""
     site = compat.current_trace()
 
     @traces.wraps(fun)
     def closed(*args: Any) -> Any:
-        leaves, tree, avals = traces.flat_types(args[-1:])
-        jaxpr, out_tree = traces.trace_tree(functools.partial(fun, *args[:-1]), tree, avals)
-        request = first_request({"body": jaxpr})
-        if request and request.mutates:
-            raise unsupported(caller, request)
+        jaxpr, out_tree = traces.trace_call(functools.partial(fun, *args[:-1]), args[-1:])
+        refuse_mutations("custom_root", [jaxpr])
         with compat.under_trace(site):
-            hoist(jaxpr, [None] * len(leaves))
+            hoist(jaxpr, [None] * len(jaxpr.in_avals))
             jaxpr = close_over_reads(jaxpr, guard=False)
-        return jax.tree.unflatten(out_tree, compat.evaluate(jaxpr, *leaves))
+        return jax.tree.unflatten(out_tree, compat.evaluate(jaxpr, *jax.tree.leaves(args[-1])))
 
     return closed
+
+
+# The wrappers that hooks.py installs. Each takes the function that it replaces.
+
+
+def make_jaxpr(original: Function) -> Function:
+    def capturing(*args: Any, **kwargs: Any) -> Function:
+        trace = original(*args, **kwargs)
+
+        @functools.wraps(trace)
+        def traced(*args: Any, **kwargs: Any) -> Any:
+            result = trace(*args, **kwargs)
+            jaxpr, *shapes = result if isinstance(result, tuple) else (result,)
+            if requests.local.handler is None or compat.EFFECT not in jaxpr.effects:
+                return result
+            jaxpr = close_over_reads(jaxpr)
+            return (jaxpr, *shapes) if shapes else jaxpr
+
+        return traced
+
+    return capturing
+
+
+def custom_root(original: Function) -> Function:
+    def capturing(f: Any, initial_guess: Any, solve: Any, tangent_solve: Any, *args: Any, **kwargs: Any) -> Any:
+        if requests.local.handler is not None:
+            f, solve, tangent_solve = (_capturing(fun) for fun in (f, solve, tangent_solve))
+        return original(f, initial_guess, solve, tangent_solve, *args, **kwargs)
+
+    return capturing
+
+
+def equinox_closure_convert(original: Function) -> Function:
+    """Equinox takes a function without a closure to be constant. Lineax would give its slots a gradient of zero."""
+
+    def convert(fn: Any, *args: Any, **kwargs: Any) -> Any:
+        if requests.local.handler is not None and inspect.isfunction(fn) and fn.__closure__ is None:
+            converted = original(lambda *args, **kwargs: fn(*args, **kwargs), *args, **kwargs)
+            if compat.EFFECT in converted.jaxpr.effects:
+                return converted
+        return original(fn, *args, **kwargs)
+
+    return convert

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -71,6 +72,11 @@ class Channel(Visit):
         self.sites, self.passage = sites, passage
         self.request = sites[0].request
 
+    @classmethod
+    def of(cls, request: Request, sites: Sequence[Site], passage: Passage) -> "Channel":
+        """For `channel_for.register`."""
+        return cls(sites, passage)
+
     def enter(self) -> tuple[Any, Any]:
         """Before the construct: an input that every run sees, and the first carry."""
         return self.perform(self.sites[0], self.request), None
@@ -88,6 +94,12 @@ class Channel(Visit):
     def conflicts(self, request: Request) -> bool:
         """Whether a request to this address that bypasses the channel could be out of order."""
         return request.mutates or any(site.request.mutates for site in self.sites)
+
+
+@functools.singledispatch
+def channel_for(request: Request, sites: Sequence[Site], passage: Passage) -> Channel:
+    """The channel for a group of requests. Effects register theirs; the group's last mutating request decides."""
+    return Channel(sites, passage)
 
 
 class _Constant(Visit):
@@ -116,7 +128,7 @@ def _staged_requests(jaxpr: Jaxpr) -> list[tuple[Any, tuple[Aval, ...], Any]]:
             found.append((eqn.params, tuple(var.aval for var in eqn.invars), eqn.source_info))
         elif compat.EFFECT in eqn.effects:
             with compat.at_source(eqn.source_info):
-                raise unsupported(eqn.primitive.name, first_request(eqn.params))
+                raise unsupported(eqn.primitive.name, first_request(bodies_in(eqn.params)))
     return found
 
 
@@ -131,9 +143,10 @@ def bodies_in(params: dict[str, Any]) -> list[Jaxpr]:
     return found
 
 
-def first_request(params: dict[str, Any]) -> Request | None:
-    eqns = [eqn for body in bodies_in(params) for eqn in body.eqns if compat.EFFECT in eqn.effects]
-    requests = [eqn.params["request"] if is_request(eqn) else first_request(eqn.params) for eqn in eqns]
+def first_request(bodies: Sequence[Jaxpr]) -> Request | None:
+    """The request to name in a refusal: one that mutates, if there is one."""
+    eqns = [eqn for body in bodies for eqn in body.eqns if compat.EFFECT in eqn.effects]
+    requests = [eqn.params["request"] if is_request(eqn) else first_request(bodies_in(eqn.params)) for eqn in eqns]
     return max(requests, key=lambda request: bool(request and request.mutates), default=None)
 
 
@@ -143,6 +156,12 @@ def unsupported(construct: str, request: Request | None) -> EffectError:
         f"{what} is inside the body of '{construct}', where it has no exact meaning. Move it out, and pass values in "
         "and out as usual."
     )
+
+
+def refuse_mutations(construct: str, bodies: Sequence[Jaxpr]) -> None:
+    request = first_request(bodies)
+    if request and request.mutates:
+        raise unsupported(construct, request)
 
 
 def sites_of(bodies: Sequence[Jaxpr]) -> list[Site]:
@@ -157,14 +176,14 @@ def sites_of(bodies: Sequence[Jaxpr]) -> list[Site]:
 class Crossing:
     """All the channels of one construct, in the order of first use."""
 
-    def __init__(self, sites: Sequence[Site], passage: Callable[[Request], Passage]) -> None:
+    def __init__(self, sites: Sequence[Site], passage: Passage) -> None:
         groups: dict[Hashable, list[Site]] = {}
         for site in sites:
             groups.setdefault(site.request.group(), []).append(site)
         self.channels: dict[Hashable, Channel] = {}
         for group, members in groups.items():
             decider = next((site for site in reversed(members) if site.request.mutates), members[0]).request
-            self.channels[group] = decider.channel(members, passage(decider))
+            self.channels[group] = channel_for(decider, members, passage)
 
     def enter(self) -> tuple[list[Any], list[Any]]:
         entered = [channel.enter() for channel in self.channels.values()]

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax._src import (
     ad_checkpoint,
     ad_util,
@@ -19,9 +20,9 @@ from jax._src import (
     dispatch,
     dtypes,
     effects,
+    named_sharding,
     pjit,
     shard_map,
-    sharding_impls,
     source_info_util,
     util,
 )
@@ -33,6 +34,7 @@ from jax._src.interpreters import partial_eval as pe
 from jax._src.lax import lax as lax_internal
 from jax._src.lax.control_flow import conditionals, loops
 from jax._src.random.core import default_prng_impl
+from jax._src.state.types import AbstractRef
 
 # JAX changes these classes between versions, so they are left untyped.
 Trace = Any
@@ -44,6 +46,7 @@ _core: Any = core
 _ClosedJaxpr: Any = _core.ClosedJaxpr if jax.__version_info__ < (0, 11) else core.Jaxpr
 Primitive: Any = core.Primitive
 Tracer: Any = core.Tracer
+ShapedArray: Any = core.ShapedArray
 Var: Any = core.Var
 JAXPR_TYPES: tuple[Any, ...] = (core.Jaxpr, _ClosedJaxpr)
 StagingTrace: Any = pe.DynamicJaxprTrace
@@ -54,7 +57,7 @@ BatchTracer: Any = batching.BatchTracer
 DIFFERENTIATING_TRACES: tuple[Any, ...] = (ad.JVPTrace, ad.LinearizeTrace)
 DIFFERENTIATING_TRACERS: tuple[Any, ...] = (ad.JVPTracer, ad.LinearizeTracer)
 Zero: Any = ad_util.Zero
-UNSPECIFIED = sharding_impls.UNSPECIFIED
+UNSPECIFIED = named_sharding.UNSPECIFIED
 
 eval_trace: Trace = core.eval_trace
 #: What `Primitive.bind` makes the current trace while a rule runs.
@@ -88,6 +91,10 @@ batching_rules: Any = batching.fancy_primitive_batchers
 _UNSUPPORTED_OPTIONS = [
     getattr(config, name) for name in ("remat3", "custom_vjp3", "custom_jvp3", "scan3") if hasattr(config, name)
 ]
+_ARRAY_MODULES = tuple(
+    f"jax._src.{name}"
+    for name in ("numpy", "nn", "random", "prng", "image", "lax", "scipy.special", "scipy.linalg", "scipy.stats")
+)
 
 
 class _Unhandled(effects.Effect):
@@ -109,18 +116,7 @@ register_lowering: Callable[..., Any] = mlir.register_lowering
 register_linear: Callable[..., Any] = ad.deflinear2
 
 
-def current_trace() -> Trace:
-    return core.trace_ctx.trace
-
-
-def zeros(aval: Aval) -> Any:
-    is_key = jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key)
-    return jax.numpy.zeros(aval.shape, aval.dtype) if is_key else ad_util.zeros_like_aval(aval)
-
-
-def is_inside_bind() -> bool:
-    """Where tracing is under way: whether a primitive's own rule is running, cut off from the traces around it."""
-    return current_trace() in (None, eval_trace)
+# Options and surroundings
 
 
 def axis_is_bound(name: Any) -> bool:
@@ -135,12 +131,25 @@ def checks_special_values() -> bool:
     return config.debug_nans.value or config.debug_infs.value
 
 
+def folds_constants() -> bool:
+    return config.eager_constant_folding.value
+
+
 def jit_is_disabled() -> bool:
     return config.disable_jit.value
 
 
 def unsupported_options() -> list[str]:
     return [option.name for option in _UNSUPPORTED_OPTIONS if option.value]
+
+
+@contextlib.contextmanager
+def outside_shard_map(mesh: Any) -> Iterator[None]:
+    with mesh_lib.use_abstract_mesh(mesh), config._check_vma(bool(mesh.manual_axes) and checks_vma()):
+        yield
+
+
+# Source lines
 
 
 def hide_from_tracebacks(package_file: str) -> None:
@@ -157,37 +166,119 @@ def user_line(source: Any) -> tuple[str, int] | None:
     return frame and (frame.file_name, frame.start_line)
 
 
-def convert(value: Any, dtype: Any, *, weak: bool = False) -> Any:
-    return lax_internal._convert_element_type(value, dtype, weak_type=weak)
+# Types and values
+
+
+def is_ref(aval: Aval) -> bool:
+    return isinstance(aval, AbstractRef)
+
+
+def is_key(value: Any) -> bool:
+    return jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
+def is_inexact(aval: Aval) -> bool:
+    return not is_ref(aval) and jnp.issubdtype(aval.dtype, jnp.inexact)
 
 
 def varying_axes(aval: Aval) -> frozenset[Any]:
     return aval.mat.varying
 
 
-def trace_flat(fun: Callable[..., Sequence[Any]], avals: Sequence[Aval]) -> Jaxpr:
-    debug = core.DebugInfo("with_state", getattr(fun, "__name__", "body"), None, None)
-    jaxpr, _, consts = pe.trace_to_jaxpr_dynamic(lu.wrap_init(fun, debug_info=debug), avals)
-    return _ClosedJaxpr(jaxpr, consts)
+def scalar_type(dtype: Any, varying: frozenset[Any]) -> Aval:
+    sharding = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
+    aval = core.ShapedArray((), jnp.dtype(dtype), sharding=sharding)
+    return aval.update(manual_axis_type=aval.mat.update(varying=varying))
 
 
-def closed(jaxpr: Jaxpr) -> Jaxpr:
-    return jaxpr if isinstance(jaxpr, _ClosedJaxpr) else _ClosedJaxpr(jaxpr, ())
+def replicated_type(aval: Aval, mesh: Any) -> Aval:
+    return core.ShapedArray(aval.shape, aval.dtype, sharding=jax.NamedSharding(mesh, jax.P()))
 
 
-def evaluate(jaxpr: Jaxpr, *args: Any, keep_lines: bool = True) -> list[Any]:
-    jaxpr = closed(jaxpr)
-    return core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *args, propagate_source_info=keep_lines)
+def raw_key_type() -> tuple[Any, tuple[int, ...]]:
+    return jnp.dtype("uint32"), default_prng_impl().key_shape
 
 
-def with_equations(
-    jaxpr: Jaxpr, eqns: Sequence[Eqn], invars: Sequence[Any], outvars: Sequence[Any], consts: dict[Any, Any]
-) -> Jaxpr:
-    """A closed jaxpr made of parts of `jaxpr`."""
-    debug = closed(jaxpr).jaxpr.debug_info.with_unknown_names()
-    found = pe.make_jaxpr_effects(list(consts), invars, outvars, eqns)
-    part = _core.Jaxpr(list(consts), invars, outvars, eqns, found, debug)
-    return _ClosedJaxpr(part, list(consts.values()))
+def key_shape(key: Any) -> tuple[int, ...]:
+    return key.dtype._impl.key_shape
+
+
+def zeros(aval: Aval) -> Any:
+    return jnp.zeros(aval.shape, aval.dtype) if is_key(aval) else ad_util.zeros_like_aval(aval)
+
+
+def convert(value: Any, dtype: Any, *, weak: bool = False) -> Any:
+    return lax_internal._convert_element_type(value, dtype, weak_type=weak)
+
+
+# Traces and tracers
+
+
+def current_trace() -> Trace:
+    return core.trace_ctx.trace
+
+
+def is_inside_bind() -> bool:
+    """Where tracing is under way: whether a primitive's own rule is running, cut off from the traces around it."""
+    return current_trace() in (None, eval_trace)
+
+
+def parent(trace: Trace) -> Trace:
+    return getattr(trace, "parent_trace", None)
+
+
+def identity(trace: Trace) -> int:
+    """The same for all the traces that JAX makes for one `grad` or `vmap`."""
+    return id(trace.tag)
+
+
+def trace_of(tracer: Any) -> Trace:
+    return tracer._trace
+
+
+def unwrap(tracer: Any) -> Any:
+    """The value inside a tracer of `vmap`, a differentiation or partial evaluation. None if there is none."""
+    if isinstance(tracer, BatchTracer):
+        return tracer.val
+    if isinstance(tracer, PartialEvalTracer):
+        return tracer.pval.get_known()
+    return tracer.primal if isinstance(tracer, DIFFERENTIATING_TRACERS) else None
+
+
+def split_tangent(trace: Trace, value: Any) -> tuple[Any, Any]:
+    """The primal, and the tangent or None."""
+    primal, tangent = trace.to_primal_tangent_pair(value)
+    return primal, None if type(tangent) is Zero else tangent
+
+
+def with_tangent(trace: Trace, primal: Any, tangent: Any) -> Any:
+    return (ad.LinearizeTracer if isinstance(trace, ad.LinearizeTrace) else ad.JVPTracer)(trace, primal, tangent)
+
+
+def tangent_trace(trace: Trace) -> Trace:
+    return trace.tangent_trace if isinstance(trace, ad.LinearizeTrace) else trace.parent_trace
+
+
+def lanes_of(trace: Trace) -> tuple[Any, Any, Any]:
+    """The name and size of a `vmap`'s axis, and the Explicit mesh axes that it is sharded over."""
+    return trace.axis_data.name, trace.axis_data.size, trace.axis_data.explicit_mesh_axis
+
+
+def split_lanes(trace: Trace, value: Any) -> tuple[Any, int | None]:
+    """The value in the parent trace, and its axis of lanes if it has one."""
+    return trace.to_batch_info(value)
+
+
+def lanes_to_axis(trace: Trace, value: Any, axis: int) -> Any:
+    """One value per lane as an array of the parent trace, with the lanes along `axis`."""
+    value, dim = trace.to_batch_info(value)
+    if dim is None:
+        return batching.broadcast(value, trace.axis_data.size, axis, trace.axis_data.explicit_mesh_axis)
+    return jnp.moveaxis(value, dim, axis)
+
+
+def outside_lanes(trace: Trace) -> Any:
+    return core.remove_explicit_mesh_axis_names(trace.axis_data.explicit_mesh_axis)
 
 
 def stage(trace: Trace, primitive: Any, args: Sequence[Any], avals: Sequence[Aval], params: Any, pure: bool) -> Any:
@@ -208,6 +299,148 @@ def stage_unknown(
     for out in outs:
         out.recipe = recipe
     return outs
+
+
+# Jaxprs
+
+
+def trace_flat(fun: Callable[..., Sequence[Any]], avals: Sequence[Aval]) -> Jaxpr:
+    debug = core.DebugInfo("with_state", getattr(fun, "__name__", "body"), None, None)
+    jaxpr, _, consts = pe.trace_to_jaxpr_dynamic(lu.wrap_init(fun, debug_info=debug), avals)
+    return _ClosedJaxpr(jaxpr, consts)
+
+
+def closed(jaxpr: Jaxpr) -> Jaxpr:
+    return jaxpr if isinstance(jaxpr, _ClosedJaxpr) else _ClosedJaxpr(jaxpr, ())
+
+
+def without_constants(jaxpr: Jaxpr) -> Jaxpr:
+    """`jaxpr` with its constants as its first inputs."""
+    return _ClosedJaxpr(pe.convert_constvars_jaxpr(jaxpr.jaxpr), ())
+
+
+def with_equations(
+    jaxpr: Jaxpr, eqns: Sequence[Eqn], invars: Sequence[Any], outvars: Sequence[Any], consts: dict[Any, Any]
+) -> Jaxpr:
+    """A closed jaxpr made of parts of `jaxpr`."""
+    debug = closed(jaxpr).jaxpr.debug_info.with_unknown_names()
+    found = pe.make_jaxpr_effects(list(consts), invars, outvars, eqns)
+    part = _core.Jaxpr(list(consts), invars, outvars, eqns, found, debug)
+    return _ClosedJaxpr(part, list(consts.values()))
+
+
+def evaluate(jaxpr: Jaxpr, *args: Any, keep_lines: bool = True) -> list[Any]:
+    jaxpr = closed(jaxpr)
+    return core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *args, propagate_source_info=keep_lines)
+
+
+def linearized_jaxpr(result: Sequence[Any]) -> Jaxpr:
+    return result[2]
+
+
+# Primitives
+
+
+def scan_operand_counts(params: dict[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "ft_in" in params:
+        consts, carry, _ = params["ft_in"].unpack()
+        return len(consts), len(carry)
+    return params["num_consts"], params["num_carry"]
+
+
+def switch(index: Any, branches: Sequence[Callable[..., Any]], params: dict[str, Any]) -> Any:
+    """`lax.switch` on an index that is in range, keeping the platforms of `lax.platform_dependent`."""
+    return conditionals._switch_internal(index, branches, (), branches_platforms=params.get("branches_platforms"))
+
+
+def bind_checkpoint(jaxpr: Jaxpr, args: Sequence[Any], params: dict[str, Any]) -> Any:
+    prevent_cse = params["prevent_cse"]
+    if isinstance(prevent_cse, tuple):
+        prevent_cse = (False,) * len(jaxpr.consts) + prevent_cse + (True,) * (len(args) - len(prevent_cse))
+    body = without_constants(jaxpr).jaxpr
+    return ad_checkpoint.remat_p.bind(*jaxpr.consts, *args, **{**params, "jaxpr": body, "prevent_cse": prevent_cse})
+
+
+def is_recomputation(params: dict[str, Any]) -> bool:
+    """Whether these are the parameters of the copy of a `checkpoint` that the backward pass runs."""
+    return params.get("differentiated") is True
+
+
+def is_collective(eqn: Eqn) -> bool:
+    return eqn.primitive.name in ("psum", "psum_invariant", "pmax", "pmin") or "axis_name" in eqn.params
+
+
+@functools.cache
+def is_foreign(primitive: Any) -> bool:
+    """Whether a primitive is defined outside JAX, so that its rules may run any Python."""
+    impl = getattr(primitive.impl, "func", primitive.impl)
+    is_own = (getattr(impl, "__module__", None) or "").startswith(("jax.", "jaxlib", "interpreters."))
+    return not is_own or primitive.name == "call_hi_primitive"
+
+
+def declared_effects(params: dict[str, Any]) -> Any:
+    """The effects of a `hijax` primitive, which keeps its bodies in a Python object."""
+    return getattr(params.get("_prim"), "effects", ())
+
+
+# jit
+
+
+def jaxpr_of(traced: Any) -> Jaxpr:
+    """The body in the parameters that `TRACE_JIT` gives and `RUN_JIT` takes."""
+    return traced.params["jaxpr"]
+
+
+def bind_jit(traced: Any, args: Sequence[Any]) -> Sequence[Any]:
+    return jit_p.bind(*args, **traced.params)
+
+
+def jit_result(traced: Any, args: Sequence[Any], outs: Sequence[Any]) -> tuple[Any, ...]:
+    """What `RUN_JIT` returns, for a call that must stay off the C++ fast path."""
+    tree = traced.out_tree
+    return jax.tree.unflatten(tree, outs), outs, tree, args, jaxpr_of(traced), None, None, []
+
+
+def resolved_argument_options(jitted: Any) -> dict[str, Any]:
+    """A jitted function's static and donated arguments, each both by position and by name."""
+    names = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames")
+    return {name: getattr(jitted._jit_info, name) for name in names}
+
+
+def is_eager_primitive(fun: Any) -> bool:
+    return getattr(fun, "_apply_primitive", False)
+
+
+def is_array_library(fun: Any) -> bool:
+    """Whether `fun` belongs to the parts of JAX that compute on arrays, as opposed to transforming functions."""
+    module = getattr(fun, "__module__", None) or ""
+    return module.startswith(_ARRAY_MODULES) and ".control_flow" not in module
+
+
+# Custom functions
+
+
+@lu.transformation2
+def around_rule(rule: Callable[..., Any], run: Callable[..., Any], *args: Any) -> Any:
+    """Called with a flat custom rule and `run`: the rule, with each call made by `run(call)`."""
+    return run(functools.partial(rule, *args))
+
+
+def is_plain_custom_function(custom: Any) -> bool:
+    """False for the kinds of `custom_vjp` that JAX 0.12 adds, whose rules have other signatures."""
+    return not any(getattr(custom, name, None) for name in ("with_logs", "with_accums", "remat_rules"))
+
+
+def is_array_library_rule(custom: Any) -> bool:
+    """Whether a custom function is JAX's own, such as `relu`, and not a user's that borrows its name."""
+    code = getattr(custom.fun, "__code__", None) or getattr(getattr(custom.fun, "_fun", None), "__code__", None)
+    rule = getattr(getattr(custom, "jvp", None) or getattr(custom, "bwd", None), "__code__", None)
+    codes = [code, rule]
+    return is_array_library(custom.fun) and all(c and c.co_filename.startswith(jax.__path__[0] + os.sep) for c in codes)
+
+
+# What only the Python stack, or a label, can tell
 
 
 def is_probe(trace: Trace) -> bool:
@@ -249,158 +482,7 @@ def is_jacfwd_frame(frame: Any) -> bool:
     return frame.f_globals is vars(api) and frame.f_code.co_qualname.startswith("jacfwd.")
 
 
-def tangent_trace(trace: Trace) -> Trace:
-    return trace.tangent_trace if isinstance(trace, ad.LinearizeTrace) else trace.parent_trace
-
-
-def with_tangent(trace: Trace, primal: Any, tangent: Any) -> Any:
-    return (ad.LinearizeTracer if isinstance(trace, ad.LinearizeTrace) else ad.JVPTracer)(trace, primal, tangent)
-
-
-def lanes_to_axis(trace: Trace, value: Any, axis: int) -> Any:
-    """One value per lane as an array of the parent trace, with the lanes along `axis`."""
-    value, dim = trace.to_batch_info(value)
-    if dim is None:
-        return batching.broadcast(value, trace.axis_data.size, axis, trace.axis_data.explicit_mesh_axis)
-    return batching.moveaxis(value, dim, axis)
-
-
-def outside_lanes(trace: Trace) -> Any:
-    return core.remove_explicit_mesh_axis_names(trace.axis_data.explicit_mesh_axis)
-
-
-def scan_operand_counts(params: dict[str, Any]) -> tuple[int, int]:
-    """How many of a scan's operands are constants, and how many are carried."""
-    if "ft_in" in params:
-        consts, carry, _ = params["ft_in"].unpack()
-        return len(consts), len(carry)
-    return params["num_consts"], params["num_carry"]
-
-
-def switch(index: Any, branches: Sequence[Callable[..., Any]], params: dict[str, Any]) -> Any:
-    """`lax.switch` on an index that is in range, keeping the platforms of `lax.platform_dependent`."""
-    return conditionals._switch_internal(index, branches, (), branches_platforms=params.get("branches_platforms"))
-
-
-def bind_checkpoint(jaxpr: Jaxpr, args: Sequence[Any], params: dict[str, Any]) -> Any:
-    prevent_cse = params["prevent_cse"]
-    if isinstance(prevent_cse, tuple):
-        prevent_cse = (False,) * len(jaxpr.consts) + prevent_cse + (True,) * (len(args) - len(prevent_cse))
-    body = without_constants(jaxpr).jaxpr
-    return ad_checkpoint.remat_p.bind(*jaxpr.consts, *args, **{**params, "jaxpr": body, "prevent_cse": prevent_cse})
-
-
-def jit_result(traced: Any, args: Sequence[Any]) -> tuple[Any, ...]:
-    """What `RUN_JIT` returns, for a top-level call that must go through `bind` and stay off the C++ fast path."""
-    outs = jit_p.bind(*args, **traced.params)
-    return (
-        jax.tree.unflatten(traced.out_tree, outs),
-        outs,
-        traced.out_tree,
-        args,
-        traced.params["jaxpr"],
-        None,
-        None,
-        [],
-    )
-
-
-def is_eager_primitive(fun: Any) -> bool:
-    return getattr(fun, "_apply_primitive", False)
-
-
-def is_array_library(fun: Any) -> bool:
-    """Whether `fun` belongs to the parts of JAX that compute on arrays, as opposed to transforming functions."""
-    module = getattr(fun, "__module__", None) or ""
-    libraries = ("numpy", "nn", "random", "prng", "image", "lax", "scipy.special", "scipy.linalg", "scipy.stats")
-    return module.startswith(tuple("jax._src." + name for name in libraries)) and ".control_flow" not in module
-
-
-@lu.transformation2
-def around_rule(rule: Callable[..., Any], run: Callable[..., Any], note: Any, *args: Any) -> Any:
-    """Called with a flat custom rule, `run` and `note`: the rule, with each call made by `run(call, note)`."""
-    return run(functools.partial(rule, *args), note)
-
-
-def linearized_jaxpr(result: Sequence[Any]) -> Jaxpr:
-    return result[2]
-
-
-def is_ref(aval: Aval) -> bool:
-    return isinstance(aval, jax.ref.AbstractRef)
-
-
-def is_collective(eqn: Eqn) -> bool:
-    return eqn.primitive.name in ("psum", "psum_invariant", "pmax", "pmin") or "axis_name" in eqn.params
-
-
-def is_plain_custom_function(custom: Any) -> bool:
-    """False for the kinds of `custom_vjp` that JAX 0.12 adds, whose rules have other signatures."""
-    return not any(getattr(custom, name, None) for name in ("with_logs", "with_accums", "remat_rules"))
-
-
-def is_array_library_rule(custom: Any) -> bool:
-    """Whether a custom function is JAX's own, such as `relu`, and not a user's that borrows its name."""
-    code = getattr(custom.fun, "__code__", None) or getattr(getattr(custom.fun, "_fun", None), "__code__", None)
-    rule = getattr(getattr(custom, "jvp", None) or getattr(custom, "bwd", None), "__code__", None)
-    codes = [code, rule]
-    return is_array_library(custom.fun) and all(c and c.co_filename.startswith(jax.__path__[0] + os.sep) for c in codes)
-
-
-def scalar_type(dtype: Any, varying: frozenset[Any]) -> Aval:
-    sharding = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
-    aval = core.ShapedArray((), jax.numpy.dtype(dtype), sharding=sharding)
-    return aval.update(manual_axis_type=aval.mat.update(varying=varying))
-
-
-def raw_key_type() -> tuple[Any, tuple[int, ...]]:
-    return jax.numpy.dtype("uint32"), default_prng_impl().key_shape
-
-
-def without_constants(jaxpr: Jaxpr) -> Jaxpr:
-    """`jaxpr` with its constants as its first inputs."""
-    return _ClosedJaxpr(pe.convert_constvars_jaxpr(jaxpr.jaxpr), ())
-
-
-def replicated_type(aval: Aval, mesh: Any) -> Aval:
-    return core.ShapedArray(aval.shape, aval.dtype, sharding=jax.NamedSharding(mesh, jax.P()))
-
-
-@contextlib.contextmanager
-def outside_shard_map(mesh: Any) -> Iterator[None]:
-    with mesh_lib.use_abstract_mesh(mesh), config._check_vma(bool(mesh.manual_axes) and checks_vma()):
-        yield
-
-
 def is_traced_only() -> bool:
     """Whether the innermost `jit` on the Python stack is only being traced, as by `eval_shape` and `make_jaxpr`."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
     return next(frame for frame in frames if frame.f_globals is vars(pjit)).f_code.co_name == "jit_trace"
-
-
-def key_shape(key: Any) -> tuple[int, ...]:
-    return key.dtype._impl.key_shape
-
-
-def resolved_argument_options(jitted: Any) -> dict[str, Any]:
-    """A jitted function's static and donated arguments, each both by position and by name."""
-    names = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames")
-    return {name: getattr(jitted._jit_info, name) for name in names}
-
-
-def is_recomputation(params: dict[str, Any]) -> bool:
-    """Whether these are the parameters of the copy of a `checkpoint` that the backward pass runs."""
-    return params.get("differentiated") is True
-
-
-@functools.cache
-def is_foreign(primitive: Any) -> bool:
-    """Whether a primitive is defined outside JAX, so that its rules may run any Python."""
-    impl = getattr(primitive.impl, "func", primitive.impl)
-    is_own = (getattr(impl, "__module__", None) or "").startswith(("jax.", "jaxlib", "interpreters."))
-    return not is_own or primitive.name == "call_hi_primitive"
-
-
-def declared_effects(params: dict[str, Any]) -> Any:
-    """The effects of a `hijax` primitive, which keeps its bodies in a Python object."""
-    return getattr(params.get("_prim"), "effects", ())

@@ -23,18 +23,30 @@ def needed_for(jaxpr: Jaxpr, wanted: Sequence[Any]) -> tuple[Jaxpr, list[bool]]:
 
     Unlike JAX's dead-code elimination, this also drops equations with effects, such as callbacks.
     """
-    jaxpr = compat.closed(jaxpr)
-    live = {var for var in wanted if isinstance(var, compat.Var)}
-    eqns = []
-    for eqn in reversed(jaxpr.eqns):
-        refs = [var for var in eqn.invars if isinstance(var, compat.Var) and compat.is_ref(var.aval)]
-        if not live.isdisjoint([*eqn.outvars, *refs]):
-            eqns.append(eqn)
-            live.update(var for var in eqn.invars if isinstance(var, compat.Var))
-    invars = jaxpr.jaxpr.invars
-    consts = {var: const for var, const in zip(jaxpr.jaxpr.constvars, jaxpr.consts, strict=True) if var in live}
-    part = compat.with_equations(jaxpr, eqns[::-1], [var for var in invars if var in live], list(wanted), consts)
-    return part, [var in live for var in invars]
+    eqns, sources, consts = _index(jaxpr)
+    live, kept, pending = set(), set(), list(wanted)
+    while pending:
+        var = pending.pop()
+        if isinstance(var, compat.Var) and var not in live:
+            live.add(var)
+            kept.update(sources.get(var, ()))
+            pending += [operand for index in sources.get(var, ()) for operand in eqns[index].invars]
+    invars = compat.closed(jaxpr).jaxpr.invars
+    used = [var in live for var in invars]
+    eqns = [eqns[index] for index in sorted(kept)]
+    operands = [*wanted, *(var for eqn in eqns for var in eqn.invars)]
+    consts = {var: consts[var] for var in operands if isinstance(var, compat.Var) and var in consts}
+    return compat.with_equations(jaxpr, eqns, list(itertools.compress(invars, used)), list(wanted), consts), used
+
+
+@compat.cached_per_jaxpr
+def _index(jaxpr: Jaxpr) -> tuple[list[Eqn], dict[Any, list[int]], dict[Any, Any]]:
+    """The equations, those that give each variable its value, and the constants. Any use of a Ref may write it."""
+    jaxpr, sources = compat.closed(jaxpr), {}
+    for index, eqn in enumerate(jaxpr.eqns):
+        for var in *eqn.outvars, *(var for var in eqn.invars if compat.is_ref(var.aval)):
+            sources.setdefault(var, []).append(index)
+    return jaxpr.eqns, sources, dict(zip(jaxpr.jaxpr.constvars, jaxpr.consts, strict=True))
 
 
 def staged_equation(bind: Callable[..., Any], args: Sequence[Any]) -> tuple[Eqn, list[Any]]:

@@ -1,5 +1,6 @@
 """Turns a construct whose bodies have effects into a pure construct between first-order requests."""
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
@@ -8,8 +9,8 @@ import jax
 from . import compat, traces
 from .channels import Crossing, Passage, Runs, sites_of
 from .compat import Jaxpr
+from .forbidden import forbid_derivative
 from .requests import Handler, Request, Values, perform
-from .tangents import forbid_derivative
 
 T = TypeVar("T")
 #: Builds the pure construct from its operands and the channels' inputs and carries.
@@ -20,26 +21,36 @@ ONCE = Passage(Runs.ONCE)
 
 
 def cross(bodies: Sequence[Jaxpr], passage: Passage) -> Crossing:
-    return Crossing(sites_of(bodies), lambda _: passage)
+    return Crossing(sites_of(bodies), passage)
 
 
 def discharge(crossing: Crossing, args: Values, rebuild: Rebuild, body: Jaxpr, key: Hashable) -> Values:
     """Runs the pure construct. `body` and `key` identify it, so that it is traced and compiled only once."""
-    given, carries = crossing.enter()
-    results, carries, outputs = run_pure(crossing, rebuild, body, key, args, given, carries)
+    leaves, tree, avals = traces.flat_types((list(args), *crossing.enter()))
+    entry = _rebuilt(body, key, tree, avals)
+    if not entry:
+        with jax.disable_jit(False):
+            entry.append(traces.trace_tree(functools.partial(rebuild, crossing), tree, avals))
+    jaxpr, out_tree = entry[0]
+    outs = _Seal(crossing).run(compat.evaluate, jaxpr, *leaves, keep_lines=False)
+    results, carries, outputs = jax.tree.unflatten(out_tree, outs)
     crossing.leave(carries, outputs)
     return results
 
 
-def run_pure(crossing: Crossing, rebuild: Rebuild, body: Jaxpr, key: Hashable, *inputs: Values) -> Any:
-    leaves, tree, avals = traces.flat_types(tuple(map(list, inputs)))
-    entry = _rebuilt(body, key, tree, avals)
-    if not entry:
-        with jax.disable_jit(False):
-            entry.extend(traces.trace_tree(lambda *values: rebuild(crossing, *values), tree, avals))
-    jaxpr, out_tree = entry[:2]
-    outs = _Seal(crossing).run(compat.evaluate, jaxpr, *leaves, keep_lines=False)
-    return jax.tree.unflatten(out_tree, outs)
+def identify(primitive: Any, params: dict[str, Any], body: Jaxpr) -> Hashable:
+    """The `key` of a construct. It leaves out `body`, which it must not keep alive."""
+
+    def others(value: Any) -> Any:
+        if isinstance(value, tuple) and any(item is body for item in value):
+            return tuple(map(others, value))
+        return None if value is body else value
+
+    return primitive, *map(others, params.values())
+
+
+def runner(body: Jaxpr) -> Callable[..., Values]:
+    return functools.partial(compat.evaluate, body)
 
 
 @compat.cached_per_jaxpr

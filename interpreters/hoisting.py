@@ -12,6 +12,7 @@ from .errors import EffectError, refusal
 from .requests import Request, Values, is_request, perform, request_of
 
 
+@compat.cached_per_jaxpr
 def hoisted_in(body: Jaxpr) -> list[Eqn]:
     return [eqn for eqn in body.eqns if is_request(eqn) and eqn.params["request"].hoisted]
 

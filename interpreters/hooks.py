@@ -1,19 +1,19 @@
 """Every place where the library wraps JAX. None of them changes the jaxpr of a program without effects."""
 
 import functools
-import inspect
 import operator
 import sys
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from . import compat, context, custom, requests, rules, traces, unsupported_jax
-from .capture import close_over_reads, closing_over_reads
+from . import backward, capture, compat, context, guards, requests, sharing, traces, unsupported_jax
 from .channels import bodies_in, unsupported
 from .constructs import bind_with_effects
+from .custom import call_custom_derivative
+from .custom_vmap import call_custom_vmap
 from .dataflow import staged_equation
 from .discharge import bind_differentiated
 from .lanes import JACOBIAN_AXIS
@@ -21,19 +21,9 @@ from .sharded import bind_shard_map
 
 Function = Callable[..., Any]
 
-#: The cache key of traces that are known not to have looked at the context.
-_CONTEXT_FREE = "context-free"
-_needs_context: weakref.WeakSet[Any] = weakref.WeakSet()
-
-
-def context_free(fun: Function) -> Function:
-    """Marks a function without effects, so that `jax.jit` shares its trace between all scopes and states."""
-    vars(fun)["context_free"] = True
-    return fun
-
 
 def _hooks() -> list[tuple[Any, Any, Callable[[Function], Function]]]:
-    derivative = functools.partial(_call_custom, custom.call_custom_derivative)
+    derivative = functools.partial(_call_custom, call_custom_derivative)
     return [
         (*compat.BIND, _bind),
         (*compat.BIND_SHARD_MAP, _bind_shard_map),
@@ -42,15 +32,15 @@ def _hooks() -> list[tuple[Any, Any, Callable[[Function], Function]]]:
         *((*target, _bind_call) for target in compat.BIND_CALLS),
         (jax.custom_jvp, "__call__", derivative),
         (jax.custom_vjp, "__call__", derivative),
-        (jax.custom_batching.custom_vmap, "__call__", functools.partial(_call_custom, custom.call_custom_vmap)),
+        (jax.custom_batching.custom_vmap, "__call__", functools.partial(_call_custom, call_custom_vmap)),
         (*compat.TRACE_JIT, _trace_jit),
         (*compat.RUN_JIT, _run_jit),
         (*compat.COMPILE_PRIMITIVE, _compile_primitive),
         (*compat.INTERNAL_VMAP, _vmap),
         (*compat.LINEARIZE, _linearize),
         (*compat.BACKWARD_PASS, _backward_pass),
-        (jax, "make_jaxpr", _make_jaxpr),
-        (jax.lax, "custom_root", _custom_root),
+        (jax, "make_jaxpr", capture.make_jaxpr),
+        (jax.lax, "custom_root", capture.custom_root),
         *((compat.batching_rules, primitive, _batch_masking) for primitive in compat.MASKING_BATCHERS),
     ]
 
@@ -74,7 +64,7 @@ def install_for_equinox() -> None:
     equinox = sys.modules.get("equinox")
     convert = getattr(equinox, "filter_closure_convert", None)
     if convert and not hasattr(convert, "_without_effects"):
-        _wrap(equinox, "filter_closure_convert", _closure_convert)
+        _wrap(equinox, "filter_closure_convert", capture.equinox_closure_convert)
 
 
 def _wrap(owner: Any, name: Any, make: Callable[[Function], Function] | None) -> None:
@@ -92,18 +82,18 @@ def _bind(original: Function) -> Function:
         if requests.local.handler is None:
             return original(primitive, trace, args, avals, params)
         if not (bodies := bodies_in(params)):
-            if compat.is_foreign(primitive):
-                if compat.EFFECT in compat.declared_effects(params):
-                    raise unsupported(primitive.name, None)
-                return rules.Opaque(primitive.name, trace).run(original, primitive, trace, args, avals, params)
-            return original(primitive, trace, args, avals, params)
+            if not compat.is_foreign(primitive):
+                return original(primitive, trace, args, avals, params)
+            if compat.EFFECT in compat.declared_effects(params):
+                raise unsupported(primitive.name, None)
+            return guards.Opaque(primitive.name, trace).run(original, primitive, trace, args, avals, params)
         with compat.under_trace(trace):
             if any(compat.EFFECT in body.effects for body in bodies):
                 return bind_with_effects(primitive, args, params)
             if traces.differentiating(trace):
                 call = functools.partial(_in_bind, original, primitive, trace, args, avals, params)
                 if compat.is_recomputation(params):
-                    return rules.NoMutations(rules.RECOMPUTED).run(call)
+                    return guards.NoMutations(guards.RECOMPUTED).run(call)
                 return bind_differentiated(call, args)
         return original(primitive, trace, args, avals, params)
 
@@ -133,9 +123,9 @@ def _bind_shard_map(original: Function) -> Function:
 
 def _bind_custom(original: Function) -> Function:
     def bind(primitive: Any, trace: Any, args: Any, avals: Any, params: dict[str, Any], /) -> Any:
-        if any(isinstance(layer, rules.Masked) for layer in (context.local.context or context.ROOT).layers):
+        if any(isinstance(layer, guards.Masked) for layer in (context.local.context or context.ROOT).layers):
             fun, *derivative_rules = params["subfuns"]
-            params = params | {"subfuns": (fun, *rules.mask_rules(derivative_rules))}
+            params = params | {"subfuns": (fun, *guards.mask_rules(derivative_rules))}
         if requests.local.handler is not None and "out_trees" not in params and compat.drops_jvp_rule(trace, args):
             with compat.under_trace(trace):
                 eqn, operands = staged_equation(lambda *args: primitive.bind(*args, **params), args)
@@ -149,68 +139,52 @@ def _bind_custom(original: Function) -> Function:
 def _bind_call(original: Function) -> Function:
     def bind(primitive: Any, *args: Any) -> Any:
         reason = f"the body of '{primitive.name}', where it has no exact meaning. Use jax.jit."
-        return rules.NoMutations(reason).run(original, primitive, *args)
+        return guards.NoMutations(reason).run(original, primitive, *args)
 
     return bind
 
 
 def _call_custom(call: Function, original: Function) -> Function:
     def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if "context_free" in vars(self):
+        if sharing.is_marked(self):
             return original(self, *args, **kwargs)
         if not compat.is_array_library_rule(self):
             return call(original, self, args, kwargs)
         is_traced = requests.local.handler is not None and all(isinstance(arg, compat.Tracer) for arg in args)
         if is_traced and not (kwargs or self.nondiff_argnums):
-            return _traced_once(original, self)(*args)
+            return sharing.traced_once(original, self)(*args)
         return original(self, *args, **kwargs)
 
     return __call__
 
 
-@functools.lru_cache(maxsize=256)
-def _traced_once(call: Function, custom: Any) -> Function:
-    """JAX traces `relu` and its rule anew at every call, which takes longer than the rest of a layer."""
-    return jax.jit(context_free(traces.wraps(custom)(lambda *args: call(custom, *args))), inline=True)
-
-
-def _is_context_free(fun: Any) -> bool:
-    marked = compat.is_array_library(fun) or getattr(fun, "context_free", None) is True
-    return marked and fun not in _needs_context
-
-
 def _trace_jit(original: Function) -> Function:
-    """Traces `jax.numpy` and the like once for all contexts, rather than once for each state, scope and handler."""
-
     def trace(fun: Any, *args: Any) -> Any:
         current = context.local.context
         if current is context.ROOT or current is None:
             return original(fun, *args)
-        if compat.is_eager_primitive(fun):
-            return context.ROOT.run(original, fun, *args)
-        if _is_context_free(fun):
-            try:
-                return context.run_under(None, _CONTEXT_FREE, original, fun, *args)
-            except context.NeedsContext:
-                _needs_context.add(fun)
+        if shared := sharing.trace_jit(original, fun, *args):
+            return shared
         traced = original(fun, *args)
         for layer in current.layers:
-            layer.notice(traced[0].params["jaxpr"])
+            layer.notice(compat.jaxpr_of(traced[0]))
         return traced
 
     return trace
 
 
 def _run_jit(original: Function) -> Function:
-    def run(traced: Any, args: Any, fun: Any, *rest: Any) -> Any:
-        handler, current = requests.local.handler, context.local.context
-        if current is context.ROOT and handler is None:
-            return original(traced, args, fun, *rest)
-        if compat.EFFECT in traced.params["jaxpr"].effects:
-            return compat.jit_result(traced, args)
-        if current is None or not (compat.is_eager_primitive(fun) or _is_context_free(fun)):
-            return original(traced, args, fun, *rest)
-        return requests.with_handler(None, context.run_under, context.ROOT, None, original, traced, args, fun, *rest)
+    """At the top level, JAX would compile a jitted function without binding it."""
+
+    def run(traced: Any, leaves: Any, fun: Any, args: Any, kwargs: Any) -> Any:
+        if context.local.context is context.ROOT and requests.local.handler is None:
+            return original(traced, leaves, fun, args, kwargs)
+        if compat.EFFECT not in compat.jaxpr_of(traced).effects:
+            return sharing.run_jit(fun, original, traced, leaves, fun, args, kwargs)
+        if compat.checks_special_values() and compat.is_top_level():
+            # JAX finds the source of a NaN by running the Python again, and the pure body would have none.
+            return compat.jit_result(traced, leaves, list(map(jnp.asarray, jax.tree.leaves(fun(*args, **kwargs)))))
+        return compat.jit_result(traced, leaves, compat.bind_jit(traced, leaves))
 
     return run
 
@@ -239,7 +213,7 @@ def _batch_masking(original: Function) -> Function:
         deciding = dims[:1] if "branches" in params else dims
         if current is None or all(dim is None for dim in deciding) or axis_data.name == JACOBIAN_AXIS:
             return original(axis_data, args, dims, **params)
-        return current.within(rules.Masked()).run(original, axis_data, args, dims, **params)
+        return current.within(guards.Masked()).run(original, axis_data, args, dims, **params)
 
     return batch
 
@@ -247,7 +221,7 @@ def _batch_masking(original: Function) -> Function:
 def _linearize(original: Function) -> Function:
     def linearize(*args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        rules.note_linearized(compat.linearized_jaxpr(result))
+        backward.note_linearized(compat.linearized_jaxpr(result))
         return result
 
     return linearize
@@ -255,46 +229,6 @@ def _linearize(original: Function) -> Function:
 
 def _backward_pass(original: Function) -> Function:
     def backward_pass(jaxpr: Any, *args: Any, **kwargs: Any) -> Any:
-        return rules.backward_pass(jaxpr, lambda: original(jaxpr, *args, **kwargs))
+        return backward.backward_pass(jaxpr, lambda: original(jaxpr, *args, **kwargs))
 
     return backward_pass
-
-
-def _make_jaxpr(original: Function) -> Function:
-    def make_jaxpr(*args: Any, **kwargs: Any) -> Function:
-        trace = original(*args, **kwargs)
-
-        @functools.wraps(trace)
-        def traced(*args: Any, **kwargs: Any) -> Any:
-            result = trace(*args, **kwargs)
-            jaxpr, *shapes = result if isinstance(result, tuple) else (result,)
-            if requests.local.handler is None or compat.EFFECT not in jaxpr.effects:
-                return result
-            jaxpr = close_over_reads(jaxpr)
-            return (jaxpr, *shapes) if shapes else jaxpr
-
-        return traced
-
-    return make_jaxpr
-
-
-def _custom_root(original: Function) -> Function:
-    def custom_root(f: Any, initial_guess: Any, solve: Any, tangent_solve: Any, *args: Any, **kwargs: Any) -> Any:
-        if requests.local.handler is not None:
-            f, solve, tangent_solve = (closing_over_reads(fun, "custom_root") for fun in (f, solve, tangent_solve))
-        return original(f, initial_guess, solve, tangent_solve, *args, **kwargs)
-
-    return custom_root
-
-
-def _closure_convert(original: Function) -> Function:
-    """Equinox takes a function without a closure to be constant. Lineax would give its slots a gradient of zero."""
-
-    def convert(fn: Any, *args: Any, **kwargs: Any) -> Any:
-        if requests.local.handler is not None and inspect.isfunction(fn) and fn.__closure__ is None:
-            converted = original(lambda *args, **kwargs: fn(*args, **kwargs), *args, **kwargs)
-            if compat.EFFECT in converted.jaxpr.effects:
-                return converted
-        return original(fn, *args, **kwargs)
-
-    return convert

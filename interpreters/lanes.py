@@ -44,18 +44,20 @@ class VmapLanes(Lanes):
     """A `vmap` between the request and its handler."""
 
     def __init__(self, trace: compat.Trace) -> None:
-        self.trace, self.name, self.size = trace, trace.axis_data.name, trace.axis_data.size
+        self.trace = trace
+        self.name, self.size, self.sharded_over = compat.lanes_of(trace)
 
     def varies(self, value: Any) -> bool:
-        return self.trace.to_batch_info(value)[1] is not None
+        return compat.split_lanes(self.trace, value)[1] is not None
 
     def common(self, request: "Request", values: Sequence[Any]) -> list[Any]:
         if any(map(self.varies, values)):
             raise request.differs()
-        return [self.trace.to_batch_info(value)[0] for value in values]
+        return [compat.split_lanes(self.trace, value)[0] for value in values]
 
     def total(self, value: Any) -> Any:
-        return _sum_of_lanes(*self.trace.to_batch_info(value), self.size)
+        value, dim = compat.split_lanes(self.trace, value)
+        return _sum_of_lanes(value, dim, self.size)
 
     def gather(self, value: Any, axis: int = 0) -> Any:
         return compat.lanes_to_axis(self.trace, value, axis)
@@ -66,8 +68,8 @@ class VmapLanes(Lanes):
 
     def numbered(self, first: Any) -> Any:
         indices = lax.iota(first.dtype, self.size)
-        if mesh_axes := self.trace.axis_data.explicit_mesh_axis:
-            indices = jax.sharding.reshard(indices, jax.P(mesh_axes))
+        if self.sharded_over:
+            indices = jax.sharding.reshard(indices, jax.P(self.sharded_over))
         return self.scatter(first + indices)
 
 

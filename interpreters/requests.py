@@ -4,16 +4,13 @@ import dataclasses
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 from . import compat, context, traces
 from .compat import Aval, Trace
 from .errors import EffectError, check_options, refusal
 from .lanes import JACOBIAN_AXIS, Lanes, VmapLanes
 from .tangents import Tangents
-
-if TYPE_CHECKING:
-    from .channels import Channel, Passage, Site
 
 T = TypeVar("T")
 Values = Sequence[Any]
@@ -70,10 +67,6 @@ class Request:
     def relocated(self, relative: str) -> "Request | None":
         """The same request made from the current scope, or None if it does nothing here."""
         return self
-
-    def channel(self, sites: Sequence["Site"], passage: "Passage") -> "Channel":
-        """How the requests at this address cross a construct. The last one that mutates decides."""
-        raise NotImplementedError
 
     def group(self) -> Hashable:
         """Requests with equal groups share a channel."""
@@ -163,6 +156,10 @@ class Handler:
     def answer(self, request: Request, args: Values) -> Values:
         return perform(request, *args)
 
+    def handles(self, request: Request) -> bool:
+        """Whether a request must not get past without being answered."""
+        return True
+
     def run(self, fun: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         self.base, self.outer = compat.current_trace(), local.handler
         try:
@@ -202,10 +199,14 @@ def perform(request: Request, *args: Any) -> Values:
         local.listeners -= [listener for listener in local.listeners if listener(request.address)]
     if handler is not None and (handler.base is trace or handler.watches):
         return with_handler(handler.outer, handler.answer, request, args)
+    if handler is not None and trace in traces.chain(handler.base):
+        # JAX is running a rule beneath the handler's transformation.
+        return (
+            request.unanswered() if handler.handles(request) else with_handler(handler.outer, perform, request, *args)
+        )
     if isinstance(trace, compat.StagingTrace):
-        bypassed = handler is not None and traces.level(handler.base) is trace
-        return request.unanswered() if bypassed else request.staged(trace, args)
-    parent = getattr(trace, "parent_trace", None)
+        return request.staged(trace, args)
+    parent = compat.parent(trace)
     if parent is None:
         return request.unanswered()
     if isinstance(trace, compat.PartialEvalTrace) and not compat.runs_known_part_once(trace):
@@ -242,9 +243,9 @@ def known(request: Request, value: Any) -> Any:
     """The value inside a tracer of partial evaluation."""
     if not isinstance(value, compat.PartialEvalTracer):
         return value
-    if not value.is_known():
+    if compat.unwrap(value) is None:
         raise refusal(
             f"The value for {request} depends on the input of a linear function that JAX transposes, such as a "
             "tangent in a custom_jvp rule, so it is never computed. Pass it on as an argument or a result instead."
         )
-    return value.pval.get_known()
+    return compat.unwrap(value)

@@ -10,7 +10,7 @@ from . import compat, traces
 from .channels import Crossing, Passage, Runs, sites_of
 from .compat import Eqn, Jaxpr
 from .dataflow import NONE, Labels, needed_for, propagate, staged_equation
-from .discharge import ONCE, cross, discharge
+from .discharge import ONCE, cross, discharge, runner
 from .hoisting import changed_by, depends_on_run, hoisted_in
 from .lanes import CheckedShards, Lanes
 from .requests import Handler, Request, Values, is_request, perform
@@ -25,8 +25,10 @@ class Across(Handler):
         self.lanes, self.owner = lanes, owner
 
     def answer(self, request: Request, args: Values) -> Values:
-        merges = self.owner is None or request.address.owner == self.owner
-        return request.across(self.lanes, args) if merges else perform(request, *args)
+        return request.across(self.lanes, args) if self.handles(request) else perform(request, *args)
+
+    def handles(self, request: Request) -> bool:
+        return self.owner is None or request.address.owner == self.owner
 
 
 def across(axes: Sequence[Lanes], fun: Callable[..., Any], owner: Hashable = None) -> Callable[..., Any]:
@@ -98,7 +100,7 @@ def _discharge(body: Jaxpr, args: Values, params: dict[str, Any], axes: list[Has
     (common,) = bodies
 
     def rebuild(crossing: Crossing, args: Values, *inputs: Values) -> Any:
-        pure = functools.partial(crossing.run, functools.partial(compat.evaluate, common))
+        pure = functools.partial(crossing.run, runner(common))
         call = sharded(pure, (jax.P(), jax.P()), (jax.P(), jax.P()))
         # One program compiles faster than eager shard_map's operation by operation.
         return (jax.jit(call) if eager else call)(args, *jax.tree.map(lambda x: _unshard(x, axes), inputs))

@@ -1,7 +1,7 @@
 """Questions about JAX's stack of transformations, and tracing of pytree functions."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -14,19 +14,19 @@ def chain(trace: Trace) -> Iterator[Trace]:
     """`trace` and the traces that see its operations, down to the one that stages or evaluates them."""
     while trace is not None:
         yield trace
-        trace = None if isinstance(trace, compat.StagingTrace) else getattr(trace, "parent_trace", None)
+        trace = None if isinstance(trace, compat.StagingTrace) else compat.parent(trace)
 
 
 def level(trace: Trace) -> Trace:
     """The trace in which operations under `trace` end up."""
-    while not isinstance(trace, compat.StagingTrace) and (parent := getattr(trace, "parent_trace", None)):
+    while not isinstance(trace, compat.StagingTrace) and (parent := compat.parent(trace)):
         trace = parent
     return trace
 
 
 def encloses(outer: Trace, trace: Trace) -> bool:
     while trace is not None and trace is not outer:
-        trace = getattr(trace, "parent_trace", None)
+        trace = compat.parent(trace)
     return trace is outer
 
 
@@ -38,19 +38,12 @@ def peel(value: Any) -> Iterator[Any]:
     """The tracers that wrap a value, outermost first."""
     while isinstance(value, compat.Tracer):
         yield value
-        if isinstance(value, compat.BatchTracer):
-            value = value.val
-        elif isinstance(value, compat.PartialEvalTracer):
-            value = value.pval.get_known()
-        else:
-            value = value.primal if isinstance(value, compat.DIFFERENTIATING_TRACERS) else None
+        value = compat.unwrap(value)
 
 
 def has_tangent(value: Any) -> bool:
-    return any(
-        isinstance(tracer, compat.DIFFERENTIATING_TRACERS) and type(tracer.tangent) is not compat.Zero
-        for tracer in peel(value)
-    )
+    tracers = (tracer for tracer in peel(value) if isinstance(tracer, compat.DIFFERENTIATING_TRACERS))
+    return any(compat.split_tangent(compat.trace_of(tracer), tracer)[1] is not None for tracer in tracers)
 
 
 def flat_types(args: Any) -> tuple[list[Any], Any, tuple[Aval, ...]]:
@@ -83,3 +76,12 @@ def vary(tree: Any, axes: frozenset[Any]) -> Any:
 def wraps(fun: Any) -> Callable[[Any], Any]:
     """`functools.wraps` without the `__dict__`, which would lend a jitted function's internals to its wrapper."""
     return functools.wraps(fun, updated=())
+
+
+def is_traced(value: Any) -> bool:
+    return isinstance(value, compat.Tracer)
+
+
+def trace_call(fun: Callable[..., Any], args: Sequence[Any]) -> tuple[Jaxpr, Any]:
+    """`trace_tree` on the types of `args`."""
+    return trace_tree(fun, *flat_types(tuple(args))[1:])

@@ -240,3 +240,16 @@ def test_jaxs_experimental_implementations_are_refused_by_name(run, option):
             run(grad(checkpoint(with_backward(lambda x: tick(x), lambda g: g))), {"n": 0}, F(1))
     finally:
         jax.config.update(option, False)
+
+
+def test_an_effect_in_the_rule_alone_gets_past_handlers_that_have_no_part_in_it(run):
+    f = scanned(in_rule_alone(lambda _: add("n", 1)))
+    loss = lambda: fx.with_logs(f)(get("params/w"))[0]
+    assert run(fx.value_and_grad(loss), {"params/w": F(2), "n": 0})[1]["n"] == 3
+
+
+def test_an_effect_in_the_rule_alone_is_not_repeated_by_a_recomputation(run):
+    f = jax.custom_jvp(lambda x: x)
+    f.defjvp(lambda xs, ts: (add("n", 1), (f(*xs), ts[0]))[1])
+    with refused("'n'", "checkpoint"):
+        run(grad(grad(checkpoint(lambda x: jnp.sin(f(x))))), {"n": 0}, F(1))

@@ -68,6 +68,16 @@ def test_flax_rnn(run, wrap):
     assert (ys.ravel().tolist(), new) == ([0, 1, 12, 60], {"last": 10, "n": 4})
 
 
+def test_constructs_and_custom_rules_in_flax_scan(run):
+    class Step(nn.Module):
+        def __call__(self, carry, x):
+            return scanned(tick)(with_backward(lambda x: tick(x), lambda g: 2 * g)(carry)), fx.log("x", x)
+
+    layer = nn.scan(Step, variable_broadcast="params", split_rngs={"params": False})()
+    f = fx.with_logs(jax.grad(lambda carry: layer.apply({}, carry, XS)[0]))
+    assert_same(run(f, {"n": 0}, F(0)), ((16, {"x": XS}), {"n": 16}))
+
+
 def test_a_haiku_model_with_a_custom_vjp_is_unchanged(run):
     noisy = with_backward(lambda x: x * jax.random.uniform(hk.next_rng_key(), dtype=F), lambda g: 2 * g)
     model = hk.transform(lambda x: hk.dropout(hk.next_rng_key(), 0.5, noisy(hk.Linear(8)(x))).sum())

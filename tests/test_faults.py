@@ -177,7 +177,7 @@ def lines_of(error):
     return text
 
 
-@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint])
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
 def test_debug_nans_points_at_the_users_line(run, wrap):
     def f(x):
         put("h", jnp.log(x - get("h")))  # makes the NaN

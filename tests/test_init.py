@@ -156,3 +156,8 @@ def test_no_device_builds_a_whole_sharded_parameter(optimised):
     compiled = jax.jit(lambda key: g.init(key, x), out_shardings=shardings).lower(KEY).compile()
     assert "[2048,2048]" not in compiled.as_text()
     assert_same(compiled(KEY), g.init(KEY, x))
+
+
+def test_an_array_is_taken_as_it_was_when_it_was_given():
+    array = np.ones(1, "f4")
+    assert init(lambda: (get("v", init=array), array.fill(9))) == {"v": 1}

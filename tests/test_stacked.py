@@ -14,7 +14,7 @@ AXES = {"params/w": -1, "last": 0, "sum": 0, "n": None}
 
 
 def layer(x, scale):
-    y = jnp.sin(x * fx.param("w", jax.nn.initializers.ones, (2,)) + get("last", init=jnp.zeros(2, F))) * scale
+    y = jnp.sin(x * fx.param("w", np.ones(2, "f4")) + get("last", init=jnp.zeros(2, F))) * scale
     put("last", y)
     add("sum", y.sum())
     return tick(y), y[0]

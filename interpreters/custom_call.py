@@ -1,0 +1,66 @@
+"""One call of a function with custom rules. Whenever JAX runs them, they see that call's scope and handlers."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from . import compat, context, traces
+from .backward import Backward, Seen
+from .forward import AtCallSite, Late
+from .requests import Values
+
+Function = Callable[..., Any]
+
+
+class CustomCall:
+    """Rules keep this, so once the call is over it holds no tracers of ours."""
+
+    def __init__(self, static_argnums: Sequence[int], args: Values) -> None:
+        self.context = context.current()
+        # A jitted block keeps these rules, and with them this scope.
+        self.context.pin()
+        self.static_argnums = [index % len(args) for index in static_argnums]
+        self.site: AtCallSite | None = None
+
+    def split(self, args: Values) -> tuple[list[Any], tuple[Any, ...]]:
+        dynamic = tuple(arg for index, arg in enumerate(args) if index not in self.static_argnums)
+        return [args[index] for index in self.static_argnums], dynamic
+
+    def merge(self, static: Values, dynamic: Values) -> list[Any]:
+        args = list(dynamic)
+        for index, arg in sorted(zip(self.static_argnums, static, strict=True), key=lambda pair: pair[0]):
+            args.insert(index, arg)
+        return args
+
+    def run(self, fun: Function, *args: Any) -> Any:
+        """Runs the function or a forward rule, whenever JAX chooses to."""
+        site = self.site
+        if not self.context.handles_requests:
+            return self.context.run(fun, *args)
+        if site and site.base is None and traces.level(compat.current_trace()) is traces.level(site.call_site):
+            return site.run(fun, *args)
+        context.current().pin()
+        return self.context.run(Late().run, fun, *args)
+
+    def run_backward(self, fun: Function, seen: Seen, cotangents: Any, *args: Any) -> Any:
+        ambient = context.current()
+        if ambient is self.context is context.ROOT:
+            return fun(*args)
+        ambient.pin()
+        layers = [layer for layer in self.context.layers if not layer.serves_later_rules]
+        layers += [layer for layer in ambient.layers if layer.serves_later_rules]
+        restored = context.Context(self.context.path, tuple(layers), self.context)
+        restored.pin()
+        if not restored.handles_requests:
+            return restored.run(fun, *args)
+        return restored.run(Backward(seen, cotangents).run, fun, *args)
+
+
+def clone(custom: Any) -> Any:
+    twin = object.__new__(type(custom))
+    vars(twin).update(vars(custom))
+    return twin
+
+
+def like(fun: Function, replacement: Function) -> Function:
+    """`replacement` under the name and signature of `fun`, which appear in jaxprs and in JAX's errors."""
+    return traces.wraps(fun)(lambda *args: replacement(*args))

@@ -1,0 +1,73 @@
+"""Handlers that refuse requests from code whose place in the program's order JAX has lost."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+from . import compat, context, requests, traces
+from .channels import unsupported
+from .compat import Trace
+from .errors import refusal
+from .requests import Handler, Request, Values, perform
+
+T = TypeVar("T")
+
+
+class Masked(context.Layer):
+    """Marks bodies that `vmap` runs in all lanes, only to discard the results in some."""
+
+    def view(self, path: str) -> Hashable:
+        return Masked
+
+
+class NoMutations(Handler):
+    """Around code in which a change could not be placed in the program's order."""
+
+    watches = True
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+
+    def run(self, fun: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        # With no handler at all, the hooks stay off, and any request is refused anyway.
+        return fun(*args, **kwargs) if requests.local.handler is None else super().run(fun, *args, **kwargs)
+
+    def answer(self, request: Request, args: Values) -> Values:
+        if request.mutates:
+            raise refusal(f"The effect on {request} is in {self.reason}")
+        return perform(request, *args)
+
+
+class Opaque(Handler):
+    """Around the rules of another library's primitive, which run beneath the transformations that they serve."""
+
+    watches = True
+
+    def __init__(self, primitive: str, trace: Trace) -> None:
+        self.primitive, self.levels = primitive, (traces.level(trace), compat.eval_trace)
+
+    def answer(self, request: Request, args: Values) -> Values:
+        if not request.matters_later:
+            return ()
+        # A rule may trace a function to learn its shapes. If it keeps the equations, their lowering refuses.
+        if traces.level(compat.current_trace()) in self.levels:
+            raise unsupported(self.primitive, request)
+        return perform(request, *args)
+
+
+RECOMPUTED = (
+    "a derivative rule that a higher derivative runs again for the recomputation of a jax.checkpoint. Give the "
+    "custom function the same effect as its rule, for instance by calling the function from the rule."
+)
+_MASKED = (
+    "a derivative rule under a per-lane condition, and JAX runs that rule for the other lanes too. Call the custom "
+    "function outside the cond or while_loop."
+)
+
+
+def mask_rules(rules: Sequence[Any]) -> list[Any]:
+    """Guards the flat rules of a custom function that is called in a `Masked` body."""
+    return [compat.around_rule(rule, _run_masked) for rule in rules]
+
+
+def _run_masked(call: Callable[[], T]) -> T:
+    return NoMutations(_MASKED).run(call)
