@@ -1,6 +1,7 @@
 """Side-by-side timing. Rounds alternate between the contenders, so that a noisy machine slows all alike."""
 
 import gc
+import itertools
 import statistics
 import time
 
@@ -15,9 +16,12 @@ def seconds(action):
 
 
 def side_by_side(measures, rounds):
-    """The median of each measure, a function that gives seconds."""
-    samples = [{name: measure() for name, measure in measures.items()} for _ in range(rounds)]
-    return {name: statistics.median(sample[name] for sample in samples) for name in measures}
+    """The median of each measure, a function that gives seconds. None is repeated once it has had 10 seconds."""
+    samples = {name: [] for name in measures}
+    for _, (name, measure) in itertools.product(range(rounds), measures.items()):
+        if sum(samples[name]) < 10:
+            samples[name].append(measure())
+    return {name: statistics.median(values) for name, values in samples.items()}
 
 
 def per_call(calls, rounds=15, round_seconds=0.05):

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -61,6 +61,9 @@ class NewSlots(Slots):
 
     def view(self, path: str) -> Hashable:
         return self.token, path
+
+    def keepers(self) -> Sequence[Any]:
+        return [self]
 
     def missing(self, slot: str) -> EffectError:
         return refusal(f"'{slot}' is read before anything has given it a value, so .init cannot make it. Pass init=.")

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from interpreters import context
@@ -34,6 +34,9 @@ class _Clauses(context.Layer):
 
     def view(self, path: str) -> Hashable:
         return self.identities
+
+    def keepers(self) -> Sequence[Any]:
+        return [clause for clause in self.clauses.values() if type(clause).__weakrefoffset__]
 
 
 class Operation(Generic[P, R]):

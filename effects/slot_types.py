@@ -62,10 +62,10 @@ def is_narrow_float(aval: Aval) -> bool:
 
 def type_of(value: Any) -> SlotType | None:
     """None unless every leaf is an array, a number or a `ShapeDtypeStruct`."""
-    leaves, tree = jax.tree.flatten(value)
     try:
+        leaves, tree = jax.tree.flatten(value)
         return _strong(tree, *map(compat.abstract, leaves))
-    except (TypeError, OverflowError):
+    except (TypeError, ValueError, OverflowError):
         return None
 
 

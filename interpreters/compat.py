@@ -80,6 +80,7 @@ BIND_CUSTOM_VJP = (custom_derivatives.CustomVJPCallPrimitive, "bind_with_trace")
 BIND_CALLS = [(_core.CallPrimitive, "bind_with_trace")] if jax.__version_info__ < (0, 11) else []
 TRACE_JIT = (pjit, "_infer_params")
 RUN_JIT = (pjit, "_run_python_pjit")
+TRACE_BODIES = [(pe, "trace_to_jaxpr"), (ad_checkpoint, "_trace_to_jaxpr")]
 COMPILE_PRIMITIVE = (dispatch, "xla_primitive_callable")
 INTERNAL_VMAP = (api, "vmap")
 LINEARIZE = (ad, "linearize")
@@ -406,6 +407,16 @@ def resolved_argument_options(jitted: Any) -> dict[str, Any]:
     """A jitted function's static and donated arguments, each both by position and by name."""
     names = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames")
     return {name: getattr(jitted._jit_info, name) for name in names}
+
+
+def cache_methods(cached: Any) -> dict[str, Any]:
+    """What JAX expects to find on one of its cached functions, besides the call."""
+    return {name: getattr(cached, name) for name in dir(cached) if name.startswith(("cache_", "evict_"))}
+
+
+def on_eviction(wrapper: Any, cached: Any, also: Callable[[Any], None]) -> None:
+    """Has a jitted function's `clear_cache` call `also`, too."""
+    wrapper.evict_weakref = lambda fun: (also(fun), cached.evict_weakref(fun))
 
 
 def is_eager_primitive(fun: Any) -> bool:

@@ -5,7 +5,7 @@ A context holds no tracers, so a custom rule may keep one and run under it later
 
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -28,6 +28,10 @@ class Layer:
     def view(self, path: str) -> Hashable:
         """All that code in the scope `path` can learn from this layer. Equal views share traces."""
         raise NotImplementedError
+
+    def keepers(self) -> Sequence[Any]:
+        """Objects without any of which this layer's view can never come up again."""
+        return ()
 
     def notice(self, jaxpr: compat.Jaxpr) -> None:
         """Sees each jaxpr that `jit`, `eval_shape` or `make_jaxpr` traces under this layer."""

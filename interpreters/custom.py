@@ -16,7 +16,7 @@ from . import compat, context, requests, traces
 from .backward import Recorder
 from .channels import Crossing, Passage, Runs, first_request, unsupported
 from .compat import Eqn, Jaxpr
-from .custom_call import CustomCall, Function, clone, like
+from .custom_call import CustomCall, Function, clone, like, positional
 from .dataflow import NONE, Labels, propagate
 from .discharge import cross
 from .forbidden import forbid_derivative, hidden_from_rule, zero_tangent
@@ -34,9 +34,10 @@ def _recorded(fwd: Function, *args: Any) -> Any:
 
 def call_custom_derivative(jax_call: Function, custom: Any, args: Values, kwargs: dict[str, Any]) -> Any:
     is_jvp = hasattr(custom, "jvp")
-    if not (custom.jvp if is_jvp else custom.fwd and custom.bwd):
+    resolved = positional(custom, args, kwargs)
+    if resolved is None or not (custom.jvp if is_jvp else custom.fwd and custom.bwd):
         return jax_call(custom, *args, **kwargs)
-    args = compat.resolve_kwargs(custom.fun, args, kwargs)
+    args = resolved
     call, fun, trace = CustomCall(custom.nondiff_argnums, args), custom.fun, compat.current_trace()
     static, dynamic = call.split(args)
     leaves = jax.tree.leaves(dynamic)

@@ -55,6 +55,14 @@ class CustomCall:
         return restored.run(Backward(seen, cotangents).run, fun, *args)
 
 
+def positional(custom: Any, args: Values, kwargs: dict[str, Any]) -> Values | None:
+    """All arguments by position. None if they do not fit the function, which JAX then reports itself."""
+    try:
+        return compat.resolve_kwargs(custom.fun, args, kwargs)
+    except TypeError:
+        return None
+
+
 def clone(custom: Any) -> Any:
     twin = object.__new__(type(custom))
     vars(twin).update(vars(custom))

@@ -5,9 +5,9 @@ from typing import Any
 
 import jax
 
-from . import compat, traces
+from . import traces
 from .channels import Passage, Runs, refuse_mutations
-from .custom_call import CustomCall, Function, clone, like
+from .custom_call import CustomCall, Function, clone, like, positional
 from .discharge import cross, runner
 from .errors import refusal
 from .guards import NoMutations
@@ -17,9 +17,10 @@ from .requests import Values
 
 def call_custom_vmap(jax_call: Function, custom: Any, args: Values, kwargs: dict[str, Any]) -> Any:
     """The rule stands for all lanes at once, so the function may only read, and the rule only what it reads."""
-    if not custom.vmap_rule:
+    resolved = positional(custom, args, kwargs)
+    if resolved is None or not custom.vmap_rule:
         return jax_call(custom, *args, **kwargs)
-    args = compat.resolve_kwargs(custom.fun, args, kwargs)
+    args = resolved
     call, wrapped = CustomCall((), args), clone(custom)
     guard = "the rule of a custom_vmap function, which runs once for all lanes. Move it outside the function."
 

@@ -8,6 +8,8 @@ from . import compat
 class EffectError(Exception):
     """A program has no exact meaning, or its input is wrong. Nothing has changed when this is raised."""
 
+    __module__ = "effects"  # the name that tracebacks show
+
 
 def refusal(message: str) -> EffectError:
     """An `EffectError` that ends with the user's line: the one being run, or the one being replayed."""

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from . import backward, capture, compat, context, guards, requests, sharing, traces, unsupported_jax
+from . import backward, capture, compat, context, guards, lifetimes, requests, sharing, traces, unsupported_jax
 from .channels import bodies_in, unsupported
 from .constructs import bind_with_effects
 from .custom import call_custom_derivative
@@ -35,6 +35,7 @@ def _hooks() -> list[tuple[Any, Any, Callable[[Function], Function]]]:
         (jax.custom_batching.custom_vmap, "__call__", functools.partial(_call_custom, call_custom_vmap)),
         (*compat.TRACE_JIT, _trace_jit),
         (*compat.RUN_JIT, _run_jit),
+        *((*target, _trace_body) for target in compat.TRACE_BODIES),
         (*compat.COMPILE_PRIMITIVE, _compile_primitive),
         (*compat.INTERNAL_VMAP, _vmap),
         (*compat.LINEARIZE, _linearize),
@@ -73,7 +74,7 @@ def _wrap(owner: Any, name: Any, make: Callable[[Function], Function] | None) ->
     new = original = getattr(current, "_without_effects", current)
     if make is not None:
         new = functools.wraps(original)(make(original))
-        vars(new)["_without_effects"] = original
+        vars(new).update(compat.cache_methods(original) | vars(new), _without_effects=original)
     (operator.setitem if isinstance(owner, dict) else setattr)(owner, name, new)
 
 
@@ -165,11 +166,19 @@ def _trace_jit(original: Function) -> Function:
             return original(fun, *args)
         if shared := sharing.trace_jit(original, fun, *args):
             return shared
-        traced = original(fun, *args)
+        traced = original(lifetimes.stand_in(fun), *args)
         for layer in current.layers:
             layer.notice(compat.jaxpr_of(traced[0]))
         return traced
 
+    return trace
+
+
+def _trace_body(original: Function) -> Function:
+    def trace(fun: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(lifetimes.stand_in(fun), *args, **kwargs)
+
+    compat.on_eviction(trace, original, lifetimes.forget)
     return trace
 
 
@@ -180,7 +189,14 @@ def _run_jit(original: Function) -> Function:
         if context.local.context is context.ROOT and requests.local.handler is None:
             return original(traced, leaves, fun, args, kwargs)
         if compat.EFFECT not in compat.jaxpr_of(traced).effects:
-            return sharing.run_jit(fun, original, traced, leaves, fun, args, kwargs)
+            if sharing.needs_no_context(fun):
+                return sharing.without_context(original, traced, leaves, fun, args, kwargs)
+            result = original(traced, leaves, fun, args, kwargs)
+            return (
+                result
+                if lifetimes.has_lasted(compat.jaxpr_of(traced))
+                else compat.jit_result(traced, leaves, result[1])
+            )
         if compat.checks_special_values() and compat.is_top_level():
             # JAX finds the source of a NaN by running the Python again, and the pure body would have none.
             return compat.jit_result(traced, leaves, list(map(jnp.asarray, jax.tree.leaves(fun(*args, **kwargs)))))

@@ -46,10 +46,12 @@ def trace_jit(trace: Function, fun: Any, *args: Any) -> Any:
     return None
 
 
-def run_jit(fun: Any, run: Function, *args: Any) -> Any:
-    """Calls JAX's `run` for a traced `fun`, with no context or handler if it can do without."""
-    if context.local.context is None or not (compat.is_eager_primitive(fun) or _is_context_free(fun)):
-        return run(*args)
+def needs_no_context(fun: Any) -> bool:
+    """For a function that has been traced."""
+    return context.local.context is not None and (compat.is_eager_primitive(fun) or _is_context_free(fun))
+
+
+def without_context(run: Function, *args: Any) -> Any:
     return requests.with_handler(None, context.run_under, context.ROOT, None, run, *args)
 
 

@@ -253,3 +253,8 @@ def test_an_effect_in_the_rule_alone_is_not_repeated_by_a_recomputation(run):
     f.defjvp(lambda xs, ts: (add("n", 1), (f(*xs), ts[0]))[1])
     with refused("'n'", "checkpoint"):
         run(grad(grad(checkpoint(lambda x: jnp.sin(f(x))))), {"n": 0}, F(1))
+
+
+def test_jax_still_explains_arguments_that_do_not_fit():
+    with pytest.raises(TypeError, match="custom_jvp-decorated function"):
+        with_slope(lambda x: x, lambda t: t)(y=1.0)

@@ -83,3 +83,27 @@ def test_fresh_handlers_compile_nothing_and_are_not_kept_alive():
 def test_bad_clauses(clauses, words):
     with refused(*words):
         fx.handle(clauses)
+
+
+@pytest.mark.parametrize("wrap", [jax.jit, jax.checkpoint, lambda f: lambda x: jax.lax.cond(True, f, f, x)])
+def test_a_long_lived_function_forgets_its_traces_under_a_clause_that_is_gone(wrap):
+    f = wrap(lambda x: x * factor())
+
+    def call():
+        constant = jnp.ones(4, F)
+        assert_same(fx.handle({factor: lambda: constant})(jax.make_jaxpr(f))(XS).out_avals[0].shape, (4,))
+        return weakref.ref(constant)
+
+    constants = [call() for _ in range(3)]
+    gc.collect()
+    assert [constant() for constant in constants] == [None] * 3
+
+
+def test_clear_cache_reaches_traces_made_under_a_handler():
+    values = [1.0]
+    f = jax.jit(lambda: factor() * values[0])
+    with fx.handle({factor: lambda: 2.0}):
+        values[0] = 3 * float(f())
+        assert f() == 2
+        f.clear_cache()
+        assert f() == 12

@@ -1,0 +1,59 @@
+"""Makes JAX forget traces that can never be used again.
+
+JAX keeps a function's traces as long as the function lives. But one made under a handler's clause is useless once
+that clause is gone, so it is cached under a stand-in for the function that dies with the clause.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from . import context, traces
+
+Function = Callable[..., Any]
+
+
+class _StandIns:
+    def __init__(self, key: tuple[int, ...], keepers: list[Any]) -> None:
+        self.of: weakref.WeakKeyDictionary[Function, Function] = weakref.WeakKeyDictionary()
+        self.calls: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self.watching = [weakref.ref(keeper, lambda _, table=_table: table.pop(key, None)) for keeper in keepers]
+
+
+_table: dict[tuple[int, ...], _StandIns] = {}
+
+
+def _current() -> _StandIns | None:
+    keepers = [keeper for layer in (context.local.context or context.ROOT).layers for keeper in layer.keepers()]
+    if not keepers:
+        return None
+    key = tuple(map(id, keepers))
+    return _table.get(key) or _table.setdefault(key, _StandIns(key, keepers))
+
+
+def stand_in(fun: Function) -> Function:
+    """What to give JAX's caches in place of `fun`."""
+    stand_ins = _current()
+    if stand_ins is None or hasattr(fun, "_stands_in"):
+        return fun
+    if fun not in stand_ins.of:
+        target: Any = weakref.ref(fun)
+        call: Any = traces.wraps(fun)(lambda *args, **kwargs: target()(*args, **kwargs))
+        call._stands_in = True
+        del call.__wrapped__
+        stand_ins.of[fun] = call
+    return stand_ins.of[fun]
+
+
+def forget(fun: Function) -> None:
+    for stand_ins in list(_table.values()):
+        stand_ins.of.pop(fun, None)
+
+
+def has_lasted(jaxpr: Any) -> bool:
+    """Whether a jitted call may enter JAX's C++ cache, which would keep its executable after the clause is gone."""
+    stand_ins = _current()
+    if stand_ins is None:
+        return True
+    stand_ins.calls[jaxpr] = stand_ins.calls.get(jaxpr, 0) + 1
+    return stand_ins.calls[jaxpr] > 8
