@@ -1,19 +1,19 @@
-"""Keeps Ctrl-C out of the moment between donating arrays and storing their replacements."""
+"""Keeps Ctrl-C out of the moment between donating arrays and keeping their replacements."""
 
 import importlib
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
-# The wrappers in `signal` try to turn each handler into an enum, which would double the time of a small step.
+# The wrappers in `signal` try to turn each handler into an enum, which takes a sixth of the time of a small step.
 _signal: Any = importlib.import_module("_signal")
 
 
-def run_whole(action: Callable[[], None], donated: Sequence[Any]) -> None:
+def run_whole(action: Callable[[Any], None], argument: Any, donated: Sequence[Any]) -> None:
     """Runs `action`. Ctrl-C acts at once while the `donated` arrays are intact, and otherwise after it."""
     handler = _signal.getsignal(_signal.SIGINT)
-    if not (donated and callable(handler) and threading.current_thread() is threading.main_thread()):
-        return action()
+    if not callable(handler) or threading.get_ident() != threading.main_thread().ident:
+        return action(argument)
     deferred = []
 
     def interrupted(*delivery: Any) -> None:
@@ -24,9 +24,8 @@ def run_whole(action: Callable[[], None], donated: Sequence[Any]) -> None:
 
     try:
         _signal.signal(_signal.SIGINT, interrupted)
-        action()
+        action(argument)
     finally:
-        donated = ()
         _signal.signal(_signal.SIGINT, handler)
         if deferred:
             handler(*deferred[0])

@@ -27,7 +27,7 @@ StateAxes = Mapping[Any, int | None]
 
 def _checked(state_axes: Any) -> tuple[tuple[Any, int | None], ...]:
     if not isinstance(state_axes, Mapping) or not all(
-        axis is None or type(axis) is int for axis in state_axes.values()
+        axis is None or isinstance(axis, int | np.integer) for axis in state_axes.values()
     ):
         raise refusal(f"state_axes must map patterns to an axis, or to None for shared slots. Got {state_axes!r}.")
     return tuple((check_pattern(pattern), axis) for pattern, axis in state_axes.items())
@@ -62,9 +62,8 @@ class _Unstacking(Handler):
     def whole(self, request: SlotRequest) -> tuple[SlotRequest, int]:
         *outer, (_, axis) = request.address.stacks
         address = dataclasses.replace(request.address, stacks=tuple(outer))
-        return dataclasses.replace(
-            request, address=address, type=self.stack.stacked(request.type, axis, address.name)
-        ), axis
+        stacked = self.stack.stacked(request.type, axis, address.name)
+        return dataclasses.replace(request, address=address, type=stacked), axis
 
     def outside(self, fun: Callable[[], T]) -> T:
         return fun()
@@ -122,9 +121,8 @@ class _PerStep(_Unstacking, Stepwise):
     step = 0
 
     def over_steps(self, fun: Callable[..., T], *args: Any) -> T:
-        return jax.vmap(functools.partial(_PerLane(self.stack, self.reached).run, fun), axis_size=self.stack.size)(
-            *args
-        )
+        one_step = functools.partial(_PerLane(self.stack, self.reached).run, fun)
+        return jax.vmap(one_step, axis_size=self.stack.size)(*args)
 
     def answer_stacked(self, whole: SlotRequest, axes: list[int], args: Values) -> Values:
         rows = [(slice(None),) * axis + (self.step,) for axis in axes]

@@ -1,8 +1,9 @@
 """Compiles a function for a `Store`, so that a call passes only the slots it touches and returns those it writes."""
 
 import dataclasses
+import operator
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -32,14 +33,17 @@ class Plan(NamedTuple):
 
     call: Callable[..., Any]
     written: list[Key]
-    read: list[Key]
+    #: These pick the arrays to pass from all of a store's.
+    get_written: Callable[[dict[Key, Any]], Sequence[Any]]
+    get_read: Callable[[dict[Key, Any]], Sequence[Any]]
+
+
+def _getter(keys: list[Key]) -> Callable[[dict[Key, Any]], Sequence[Any]]:
+    return operator.itemgetter(*keys) if len(keys) > 1 else lambda arrays: tuple([arrays[key] for key in keys])
 
 
 class Replan(Exception):
-    """Tracing has shown that a step touches more slots than its plan passes."""
-
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+    """Tracing has shown that a step touches more slots than its plan passes, and has replaced the plan."""
 
 
 @jax.tree_util.register_static
@@ -79,7 +83,7 @@ class Step:
         types = dict(layout)
         written, read = sorted(touched.written), sorted(touched.read - touched.written)
 
-        def call(donated: list[Any], kept: list[Any], /, *args: Any, **kwargs: Any) -> Any:
+        def call(donated: Sequence[Any], kept: Sequence[Any], /, *args: Any, **kwargs: Any) -> Any:
             leaves = iter([*donated, *kept])
             state = {name: [next(leaves) for _ in types[name].avals] for name in [*written, *read]}
             for name, kind in types.items():
@@ -89,17 +93,17 @@ class Step:
             if not (found.written <= touched.written and found.read <= touched.read | touched.written):
                 wider = _Touched(found.read | touched.read, found.written | touched.written)
                 self.plans[layout] = self._plan(layout, traced, wider)
-                raise Replan(self.plans[layout])
+                raise Replan
             return out, list(map(_replacing, donated, jax.tree.leaves([changes.get(n, state[n]) for n in written])))
 
         def keys(names: Iterable[str]) -> list[Key]:
             return [key for name in names for key in keys_of(name, types[name])]
 
-        return Plan(self._jit(call, self.options), keys(written), keys(read))
+        return Plan(self._jit(call, self.options), keys(written), _getter(keys(written)), _getter(keys(read)))
 
 
 def _options_after_slots(f: Callable[..., Any], options: dict[str, Any]) -> dict[str, Any]:
-    """The options of `jax.jit(f)`, for a function that takes two lists of slots first and returns one last."""
+    """The options of `jax.jit(f)`, for a function that takes two tuples of arrays first and returns one last."""
     moved = compat.resolved_argument_options(jax.jit(f, **options))
     for name in "static_argnums", "donate_argnums":
         moved[name] = [index + 2 if index >= 0 else index for index in moved[name]]

@@ -39,8 +39,10 @@ class Store(MutableMapping[str, Any]):
         self._layout: Layout | None = None
         #: The arrays that a user may hold, which therefore cannot be donated.
         self._lent: set[Key] = set()
-        #: A step's plan and result, from the instant that it returns until its arrays are stored.
-        self._finished: list[tuple[Plan, Any]] = []
+        #: What the last plan's call gave, from the instant that it returns until its arrays are stored.
+        self._finished: list[Any] = []
+        self._last_plan: Plan
+        self._running = False
         self.update(as_dict({} if state is None else state))
 
     def jit(self, f: Callable[..., Any], **jit_options: Any) -> Callable[..., Any]:
@@ -55,22 +57,40 @@ class Store(MutableMapping[str, Any]):
                     "would not happen with each run. Call the plain function inside one step, or use with_state."
                 )
             with self._lock:
-                self._settle()
+                self._open()
                 if compat.jit_is_disabled():
                     return self._run_in_python(f, args, kwargs)
                 if self._layout is None:
                     self._layout = frozenset((name, kind) for name, (kind, _) in self._slots.items())
-                plan = step.plan_for(self._layout)
-                while True:
-                    try:
-                        return self._run(plan, args, kwargs)
-                    except Replan as replan:
-                        plan = replan.plan
+                try:
+                    self._running = True
+                    while True:
+                        try:
+                            return self._run(step.plan_for(self._layout), args, kwargs)
+                        except Replan:
+                            continue
+                finally:
+                    self._running = False
 
         return run
 
+    def _open(self) -> None:
+        """Begins each use of the arrays, with the lock held."""
+        if self._running:
+            raise refusal(
+                "A Store is used inside one of its own steps, where its values would be stale and its changes lost. "
+                "Use get_state and set_state there."
+            )
+        if self._finished:
+            self._settle()
+
     def _run_in_python(self, f: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        out, state = with_state(f)(self, *args, **kwargs)
+        state = self.copy()
+        try:
+            self._running = True
+            out, state = with_state(f)(state, *args, **kwargs)
+        finally:
+            self._running = False
         self._arrays |= {
             key: leaf
             for name, (_, keys) in self._slots.items()
@@ -79,27 +99,23 @@ class Store(MutableMapping[str, Any]):
         return out
 
     def _run(self, plan: Plan, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not plan.written:
+            return plan.call((), plan.get_read(self._arrays), *args, **kwargs)[0]
         if self._lent and not self._lent.isdisjoint(plan.written):
             self._take_back([key for key in plan.written if key in self._lent])
-        fetch = self._arrays.__getitem__
-        donated = list(map(fetch, plan.written))
-        call = functools.partial(plan.call, donated, list(map(fetch, plan.read)), *args, **kwargs)
-        results = []
+        donated = plan.get_written(self._arrays)
+        call = functools.partial(plan.call, donated, plan.get_read(self._arrays), *args, **kwargs)
+        self._last_plan = plan
+        # No bytecode runs between the call and the append, so no signal handler can.
+        run_whole(self._finished.extend, map(operator.call, (call,)), donated)
+        return self._settle()
 
-        def action() -> None:
-            # No bytecode runs between the call and the append, so no signal handler can.
-            self._finished.extend(zip([plan], map(operator.call, [call]), strict=False))
-            results.append(self._finished[0][1][0])
-            self._settle()
-
-        run_whole(action, donated)
-        return results.pop()
-
-    def _settle(self) -> None:
-        if self._finished:
-            plan, (_, arrays) = self._finished[0]
-            self._arrays.update(zip(plan.written, arrays, strict=True))
-            self._finished.clear()
+    def _settle(self) -> Any:
+        """Stores the arrays of the finished step, and gives its result. It can be repeated after an interrupt."""
+        out, arrays = self._finished[0]
+        self._arrays.update(zip(self._last_plan.written, arrays, strict=False))
+        self._finished.clear()
+        return out
 
     def _take_back(self, keys: list[Key]) -> None:
         """Replaces arrays that a user may hold by copies."""
@@ -121,7 +137,7 @@ class Store(MutableMapping[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         with self._lock:
-            self._settle()
+            self._open()
             kind, keys = self._slots[name]
             self._lent.update(keys)
             return jax.tree.unflatten(kind.tree, [self._arrays[key] for key in keys])
@@ -132,10 +148,10 @@ class Store(MutableMapping[str, Any]):
         if any(isinstance(leaf, compat.Tracer) for leaf in jax.tree.leaves(value)):
             raise refusal(f"A traced value cannot be stored as '{name}'. Inside a step, use set_state.")
         with compat.under_trace(compat.eval_trace):
-            leaves = as_leaves(value, kind, f"'{name}'")
+            leaves = [_as_array(leaf, name) for leaf in jax.tree.leaves(value)]
         keys = keys_of(name, kind)
         with self._lock:
-            self._settle()
+            self._open()
             if self._slots.get(name, (None,))[0] != kind:
                 self._forget(name)
             self._lent.update(keys)
@@ -144,7 +160,7 @@ class Store(MutableMapping[str, Any]):
 
     def __delitem__(self, name: str) -> None:
         with self._lock:
-            self._settle()
+            self._open()
             self._forget(name)
             del self._slots[name]
 
@@ -179,6 +195,12 @@ class Store(MutableMapping[str, Any]):
 
     def __repr__(self) -> str:
         return "Store({" + ", ".join(f"{name!r}: {kind}" for name, (kind, _) in self._slots.items()) + "})"
+
+
+def _as_array(leaf: Any, name: str) -> Any:
+    if isinstance(leaf, jax.Array) and leaf.nbytes > LARGE:
+        return leaf  # even if it is weakly typed, since converting would copy it
+    return as_leaves(leaf, checked_type_of(leaf, f"'{name}'"), f"'{name}'")[0]
 
 
 def _buffers(array: jax.Array) -> list[int]:

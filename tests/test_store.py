@@ -71,8 +71,10 @@ def test_arrays_that_the_user_holds_stay_valid(size):
 
 @pytest.mark.parametrize("update", [lambda: add("v", 1), lambda: put("v", jnp.full(300_000, get("rate")[0]))])
 def test_large_slots_stay_where_they_are(update):
-    store = fx.Store({"v": jnp.zeros(300_000, F), "rate": jnp.ones(300_000, F)})
-    addresses = {name: store[name].unsafe_buffer_pointer() for name in store}
+    state = {"v": jnp.full(300_000, 0.0), "rate": jnp.ones(300_000)}
+    addresses = {name: array.unsafe_buffer_pointer() for name, array in state.items()}
+    store = fx.Store(state)
+    del state
     step = store.jit(update)
     step(), step()
     assert {name: store[name].unsafe_buffer_pointer() for name in store} == addresses
@@ -117,6 +119,16 @@ def test_a_failed_step_changes_nothing():
     with refused("'bump'", "tracing"):
         jax.vmap(step)(XS)
     assert step() == 1
+
+
+@pytest.mark.parametrize("disabled", [False, True])
+def test_a_step_cannot_use_its_own_store(disabled):
+    store = fx.Store({"v": F(0), "rate": F(1)})
+    inner = store.jit(bump)
+    for f in lambda: store["rate"], lambda: store.update(rate=2), lambda: (bump(), inner()):
+        with jax.disable_jit(disabled), refused("Store"):
+            store.jit(f)()
+    assert dict(store) == {"v": 0, "rate": 1}
 
 
 def test_disable_jit_runs_on_the_real_values():
