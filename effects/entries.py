@@ -49,7 +49,7 @@ class Entries:
 
     values: list[Any]
     time: Any = None
-    #: How many entries there were, if that is not the number of rows. They come first; other rows are garbage.
+    #: How many entries there were, if that is not the number of rows. They come first; other rows are zeros.
     count: Any = None
     width: int = dataclasses.field(default=1, metadata={"static": True})
 
@@ -158,10 +158,7 @@ def of_lanes(stacked: Entries, capacity: int | None) -> Entries:
 
 def padded(block: Entries, capacity: int) -> list[jax.Array]:
     """The values in `capacity` rows, with zeros after the entries."""
-
-    def pad(value: Any) -> jax.Array:
-        value = jnp.concatenate([value, jnp.zeros((capacity - block.rows, *value.shape[1:]), value.dtype)])
-        is_entry = lax.broadcasted_iota(np.int32, value.shape, 0) < block.total()
-        return value if block.count is None else jnp.where(is_entry, value, jnp.zeros_like(value))
-
-    return list(map(pad, block.values))
+    if block.rows == capacity:
+        return block.values
+    spare = empty(block, capacity - block.rows, block.depth).values
+    return [jnp.concatenate(pair) for pair in zip(block.values, spare, strict=True)]

@@ -13,12 +13,16 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
+def _allows_weak_references(target: object) -> bool:
+    return bool(type(target).__weakrefoffset__)
+
+
 class _Identity:
     """Compares by identity in JAX's cache keys, which would otherwise keep a clause and its closure alive."""
 
     def __init__(self, target: Any) -> None:
         self.id = id(target)
-        self.target = weakref.ref(target) if type(target).__weakrefoffset__ else lambda: target
+        self.target = weakref.ref(target) if _allows_weak_references(target) else lambda: target
 
     def __hash__(self) -> int:
         return self.id
@@ -36,7 +40,7 @@ class _Clauses(context.Layer):
         return self.identities
 
     def keepers(self) -> Sequence[Any]:
-        return [clause for clause in self.clauses.values() if type(clause).__weakrefoffset__]
+        return [clause for clause in self.clauses.values() if _allows_weak_references(clause)]
 
 
 class Operation(Generic[P, R]):
