@@ -85,13 +85,21 @@ def empty(like: Entries, rows: int, depth: int) -> Entries:
     return Entries(values, jnp.zeros((rows, depth), np.int32), jnp.zeros((), np.int32))
 
 
+def spare_rows(blocks: Sequence[Entries], kept: int) -> int:
+    """The rows that a buffer needs after the `kept` ones, for what overflows. With none, it needs no final copy."""
+    most = max(block.rows for block in blocks)
+    return 0 if most == 1 and kept else most
+
+
 def append(buffer: Entries, block: Entries, kept: int, prefix: Sequence[Any]) -> Entries:
-    """The buffer has `block.rows` rows to spare after the `kept` ones, where what overflows lands."""
     if block.rows == 0:
         return dataclasses.replace(buffer, count=buffer.count + block.total())
-    start = jnp.minimum(buffer.count, kept)
+    start = jnp.minimum(buffer.count, min(kept, buffer.rows - 1))
 
     def write(old: Any, new: Any) -> jax.Array:
+        if buffer.rows == kept:
+            last = lax.dynamic_slice_in_dim(old, start, 1, allow_negative_indices=False)
+            new = lax.select(buffer.count < kept, new, last)
         return lax.dynamic_update_slice_in_dim(old, new, start, 0, allow_negative_indices=False)
 
     time = write(buffer.time, block.times(prefix, buffer.depth))
@@ -105,7 +113,7 @@ def join(blocks: Sequence[Entries], capacity: int | None) -> Entries:
     depth = 1 + max(block.depth for block in blocks)
     if any(block.count is not None for block in blocks):
         kept = kept_rows(sum(block.rows for block in blocks), capacity)
-        buffer = empty(blocks[0], kept + max(block.rows for block in blocks), depth)
+        buffer = empty(blocks[0], kept + spare_rows(blocks, kept), depth)
         for index, block in enumerate(blocks):
             buffer = append(buffer, block, kept, [index])
         return buffer.first(kept)

@@ -123,7 +123,7 @@ class _LogChannel(Channel):
     def enter(self) -> tuple[Any, Any]:
         if not self.buffered:
             return None, None
-        spare, depth = max(block.rows for block in self.blocks), max(block.depth for block in self.blocks)
+        spare, depth = entries.spare_rows(self.blocks, self.kept), max(block.depth for block in self.blocks)
         buffer = entries.empty(self.blocks[0], self.kept + spare, 2 + depth)
         return None, traces.vary((buffer, jnp.zeros((), np.int32)), self.axes)
 
