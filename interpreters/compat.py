@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.core
 import jax.numpy as jnp
 from jax._src import (
     ad_checkpoint,
@@ -83,6 +84,7 @@ RUN_JIT = (pjit, "_run_python_pjit")
 TRACE_BODIES = [(pe, "trace_to_jaxpr"), (ad_checkpoint, "_trace_to_jaxpr")]
 COMPILE_PRIMITIVE = (dispatch, "xla_primitive_callable")
 INTERNAL_VMAP = (api, "vmap")
+EVAL_CONTEXT = (jax.core, "eval_context")
 LINEARIZE = (ad, "linearize")
 BACKWARD_PASS = (ad, "backward_pass3")
 MASKING_BATCHERS = (conditionals.cond_p, loops.while_p)

@@ -38,7 +38,7 @@ class NoMutations(Handler):
 
 
 class Opaque(Handler):
-    """Around the rules of another library's primitive, which run beneath the transformations that they serve."""
+    """Around code that runs beneath the enclosing transformations, such as the rules of another library's primitive."""
 
     watches = True
 

@@ -1,9 +1,10 @@
 """Every place where the library wraps JAX. None of them changes the jaxpr of a program without effects."""
 
+import contextlib
 import functools
 import operator
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -38,6 +39,7 @@ def _hooks() -> list[tuple[Any, Any, Callable[[Function], Function]]]:
         *((*target, _trace_body) for target in compat.TRACE_BODIES),
         (*compat.COMPILE_PRIMITIVE, _compile_primitive),
         (*compat.INTERNAL_VMAP, _vmap),
+        (*compat.EVAL_CONTEXT, _eval_context),
         (*compat.LINEARIZE, _linearize),
         (*compat.BACKWARD_PASS, _backward_pass),
         (jax, "make_jaxpr", capture.make_jaxpr),
@@ -232,6 +234,24 @@ def _batch_masking(original: Function) -> Function:
         return current.within(guards.Masked()).run(original, axis_data, args, dims, **params)
 
     return batch
+
+
+def _eval_context(original: Function) -> Function:
+    """It steps outside the transformations around it, so an effect would skip their loops and lanes."""
+
+    @contextlib.contextmanager
+    def eval_context() -> Iterator[None]:
+        handler, trace = requests.local.handler, compat.current_trace()
+        try:
+            if handler is not None and trace is not compat.eval_trace:
+                guard = guards.Opaque("eval_context", trace)
+                guard.outer, requests.local.handler = handler, guard
+            with original():
+                yield
+        finally:
+            requests.local.handler = handler
+
+    return eval_context
 
 
 def _linearize(original: Function) -> Function:

@@ -24,6 +24,7 @@ HOOKED = {"shard_map", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call"}
 REFUSED = {
     *("reduce", "reduce_window", "select_and_scatter", "scatter", "scatter-add", "scatter-sub", "scatter-mul"),
     *("scatter-min", "scatter-max", "scatter_add", "scatter_sub", "scatter_mul", "scatter_min", "scatter_max"),
+    "program_order",
     *("run_state", "run_scoped", "jaxpr_call", "core_map", "mpmd_map", "pallas_call", "custom_partitioning"),
     *("call", "closed_call", "remat_opt", "cudnn_fusion", "call_hi_primitive", "call_hi_primitive_linearized"),
 }
@@ -113,3 +114,13 @@ def test_optimize_remat(run, wrap):
     assert run(jax.grad(wrap(f)), state, F(1)) == (3, {"n": 1, "w": 3})
     with refused("'w'", "pass it in"):
         run(jax.grad(lambda x: (fx.set_state("w", x), wrap(f)(x))[1]), state, F(1))
+
+
+def test_an_effect_cannot_step_out_of_a_loop(run):
+    def body(carry, _):
+        with jax.core.eval_context():
+            assert fx.with_state(tick)({"n": 0})[1] == {"n": 1}
+            return tick(carry), None
+
+    with refused("'n'", "eval_context"):
+        run(lambda: lax.scan(body, None, length=3), {"n": 0})
