@@ -105,12 +105,12 @@ _linearized_under: weakref.WeakKeyDictionary[Jaxpr, tuple[context.Layer, ...]] =
 
 
 def note_linearized(jaxpr: Jaxpr) -> None:
-    _linearized_under[jaxpr] = (context.local.context or context.ROOT).layers
+    _linearized_under[jaxpr] = context.layers()
 
 
 def backward_pass(jaxpr: Jaxpr, run: Callable[[], T]) -> T:
     """Runs a backward pass, which must not reach a handler that was not there for the forward pass."""
-    layers = (context.local.context or context.ROOT).layers
+    layers = context.layers()
     original = _linearized_under.get(jaxpr, layers)
     strangers = [layer for layer in layers if layer not in original and not layer.serves_later_rules]
     previous = _local.backward_trace

@@ -117,6 +117,11 @@ def current() -> Context:
     return local.context
 
 
+def layers() -> tuple[Layer, ...]:
+    """The current layers, for a hook. Unlike `current`, this does not make an array function need the context."""
+    return (local.context or ROOT).layers
+
+
 def _become(context: Context | None, key: Hashable) -> None:
     cache_key(key).__enter__()
     local.context = context

@@ -126,7 +126,7 @@ def _bind_shard_map(original: Function) -> Function:
 
 def _bind_custom(original: Function) -> Function:
     def bind(primitive: Any, trace: Any, args: Any, avals: Any, params: dict[str, Any], /) -> Any:
-        if any(isinstance(layer, guards.Masked) for layer in (context.local.context or context.ROOT).layers):
+        if any(isinstance(layer, guards.Masked) for layer in context.layers()):
             fun, *derivative_rules = params["subfuns"]
             params = params | {"subfuns": (fun, *guards.mask_rules(derivative_rules))}
         if requests.local.handler is not None and "out_trees" not in params and compat.drops_jvp_rule(trace, args):
@@ -194,11 +194,9 @@ def _run_jit(original: Function) -> Function:
             if sharing.needs_no_context(fun):
                 return sharing.without_context(original, traced, leaves, fun, args, kwargs)
             result = original(traced, leaves, fun, args, kwargs)
-            return (
-                result
-                if lifetimes.has_lasted(compat.jaxpr_of(traced))
-                else compat.jit_result(traced, leaves, result[1])
-            )
+            if lifetimes.has_lasted(compat.jaxpr_of(traced)):
+                return result
+            return compat.jit_result(traced, leaves, result[1])
         if compat.checks_special_values() and compat.is_top_level():
             # JAX finds the source of a NaN by running the Python again, and the pure body would have none.
             return compat.jit_result(traced, leaves, list(map(jnp.asarray, jax.tree.leaves(fun(*args, **kwargs)))))

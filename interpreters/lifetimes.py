@@ -24,7 +24,7 @@ _table: dict[tuple[int, ...], _StandIns] = {}
 
 
 def _current() -> _StandIns | None:
-    keepers = [keeper for layer in (context.local.context or context.ROOT).layers for keeper in layer.keepers()]
+    keepers = [keeper for layer in context.layers() for keeper in layer.keepers()]
     if not keepers:
         return None
     key = tuple(map(id, keepers))
