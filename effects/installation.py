@@ -20,7 +20,6 @@ def install() -> None:
 
 
 def prepare() -> None:
-    hooks.install_for_equinox()
     if jax.__version_info__[:2] in TESTED_VERSIONS or threading.current_thread().name.startswith(_SELF_CHECK):
         return
     if failure := _self_check():

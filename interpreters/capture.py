@@ -163,3 +163,18 @@ def equinox_closure_convert(original: Function) -> Function:
         return original(fn, *args, **kwargs)
 
     return convert
+
+
+def lineax_operator(original: Function) -> Function:
+    """`closure_convert=False` says that a function has no closure. Its slots must become arguments all the same."""
+
+    def __init__(*args: Any, **kwargs: Any) -> None:
+        call = inspect.signature(original).bind(*args, **kwargs)
+        if requests.local.handler is not None and not call.arguments.get("closure_convert", True):
+            original(**call.arguments | {"closure_convert": True})
+            jaxpr = getattr(call.arguments["self"].fn, "jaxpr", None)
+            if jaxpr is not None and compat.EFFECT in jaxpr.effects:
+                return
+        original(*args, **kwargs)
+
+    return __init__

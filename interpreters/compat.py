@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.core
 import jax.numpy as jnp
 from jax._src import (
     ad_checkpoint,
@@ -64,6 +63,7 @@ eval_trace: Trace = core.eval_trace
 #: What `Primitive.bind` makes the current trace while a rule runs.
 TRACE_DURING_BIND: Trace = eval_trace if jax.__version_info__ < (0, 11) else None
 under_trace: Callable[[Trace], Any] = core.set_current_trace
+eval_context = core.eval_context
 is_top_level = core.trace_state_clean
 is_concrete = core.is_concrete
 abstract: Callable[[Any], Aval] = core.shaped_abstractify
@@ -84,7 +84,6 @@ RUN_JIT = (pjit, "_run_python_pjit")
 TRACE_BODIES = [(pe, "trace_to_jaxpr"), (ad_checkpoint, "_trace_to_jaxpr")]
 COMPILE_PRIMITIVE = (dispatch, "xla_primitive_callable")
 INTERNAL_VMAP = (api, "vmap")
-EVAL_CONTEXT = (jax.core, "eval_context")
 LINEARIZE = (ad, "linearize")
 BACKWARD_PASS = (ad, "backward_pass3")
 MASKING_BATCHERS = (conditionals.cond_p, loops.while_p)

@@ -1,8 +1,6 @@
 """Every place where the library wraps JAX. None of them changes the jaxpr of a program without effects."""
 
-import contextlib
 import functools
-import operator
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,6 +16,7 @@ from .custom_vmap import call_custom_vmap
 from .dataflow import staged_equation
 from .discharge import bind_differentiated
 from .lanes import JACOBIAN_AXIS
+from .patching import Wrapper, when_imported, wrap_attribute, wrap_in_place
 from .sharded import bind_shard_map
 
 Function = Callable[..., Any]
@@ -39,12 +38,17 @@ def _hooks() -> list[tuple[Any, Any, Callable[[Function], Function]]]:
         *((*target, _trace_body) for target in compat.TRACE_BODIES),
         (*compat.COMPILE_PRIMITIVE, _compile_primitive),
         (*compat.INTERNAL_VMAP, _vmap),
-        (*compat.EVAL_CONTEXT, _eval_context),
         (*compat.LINEARIZE, _linearize),
         (*compat.BACKWARD_PASS, _backward_pass),
-        (jax, "make_jaxpr", capture.make_jaxpr),
-        (jax.lax, "custom_root", capture.custom_root),
         *((compat.batching_rules, primitive, _batch_masking) for primitive in compat.MASKING_BATCHERS),
+    ]
+
+
+def _public_functions() -> list[tuple[Function, Wrapper]]:
+    return [
+        (compat.eval_context, _eval_context),
+        (jax.make_jaxpr, capture.make_jaxpr),
+        (jax.lax.custom_root, capture.custom_root),
     ]
 
 
@@ -54,30 +58,27 @@ def install() -> None:
     if missing:
         raise unsupported_jax(f"it has no {', '.join(map(str, missing))}")
     for hook in hooks:
-        _wrap(*hook)
+        wrap_attribute(*hook)
+    for function, wrapper in _public_functions():
+        wrap_in_place(function, wrapper)
+    when_imported({"equinox": _install_in_equinox, "lineax": _install_in_lineax})
 
 
 def uninstall() -> None:
+    """Removes the hooks in JAX."""
     for owner, name, _ in _hooks():
-        _wrap(owner, name, None)
+        wrap_attribute(owner, name, None)
+    for function, _ in _public_functions():
+        wrap_in_place(function, None)
 
 
-def install_for_equinox() -> None:
-    """Equinox is no dependency, so it is wrapped only once something else has imported it."""
-    equinox = sys.modules.get("equinox")
-    convert = getattr(equinox, "filter_closure_convert", None)
-    if convert and not hasattr(convert, "_without_effects"):
-        _wrap(equinox, "filter_closure_convert", capture.equinox_closure_convert)
+def _install_in_equinox(equinox: Any) -> None:
+    wrap_in_place(equinox.filter_closure_convert, capture.equinox_closure_convert)
 
 
-def _wrap(owner: Any, name: Any, make: Callable[[Function], Function] | None) -> None:
-    """Wraps an attribute or a dict's entry, replacing any wrapper from an earlier import."""
-    current = owner[name] if isinstance(owner, dict) else getattr(owner, name)
-    new = original = getattr(current, "_without_effects", current)
-    if make is not None:
-        new = functools.wraps(original)(make(original))
-        vars(new).update(compat.cache_methods(original) | vars(new), _without_effects=original)
-    (operator.setitem if isinstance(owner, dict) else setattr)(owner, name, new)
+def _install_in_lineax(lineax: Any) -> None:
+    for operator in lineax.FunctionLinearOperator, lineax.JacobianLinearOperator:
+        wrap_in_place(operator.__init__, capture.lineax_operator)
 
 
 def _bind(original: Function) -> Function:
@@ -237,15 +238,13 @@ def _batch_masking(original: Function) -> Function:
 def _eval_context(original: Function) -> Function:
     """It steps outside the transformations around it, so an effect would skip their loops and lanes."""
 
-    @contextlib.contextmanager
     def eval_context() -> Iterator[None]:
         handler, trace = requests.local.handler, compat.current_trace()
         try:
             if handler is not None and trace is not compat.eval_trace:
                 guard = guards.Opaque("eval_context", trace)
                 guard.outer, requests.local.handler = handler, guard
-            with original():
-                yield
+            yield from original()
         finally:
             requests.local.handler = handler
 

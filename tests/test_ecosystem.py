@@ -92,6 +92,9 @@ SOLVERS = {
     "lineax LU": lambda matvec: (
         lx.linear_solve(lx.FunctionLinearOperator(matvec, jax.ShapeDtypeStruct((2,), F)), B).value
     ),
+    "lineax without closure conversion": lambda matvec: (
+        lx.linear_solve(lx.FunctionLinearOperator(matvec, jax.ShapeDtypeStruct((2,), F), (), False), B).value
+    ),
     "lineax CG": lambda matvec: (
         lx.linear_solve(
             lx.FunctionLinearOperator(matvec, jax.ShapeDtypeStruct((2,), F), lx.positive_semidefinite_tag),

@@ -204,3 +204,50 @@ def test_uninstalling_the_hooks_gives_a_refusal_rather_than_a_wrong_count():
             fx.with_state(jax.jit(scanned(tick)))({"n": 0}, F(1))
     finally:
         hooks.install()
+
+
+LINEAR_SOLVE = """
+def matvec(x):
+    return fx.get_state("params/a") * x
+
+def loss():
+    import lineax as lx
+    return lx.linear_solve(lx.FunctionLinearOperator(matvec, jax.ShapeDtypeStruct((2,), "f4")), jnp.ones(2)).value.sum()
+
+print(jax.jit(fx.with_state(fx.value_and_grad(loss)))({"params/a": 2.0})[0][1]["params/a"])
+"""
+
+
+@pytest.mark.parametrize("imports", ["import effects as fx", "import lineax, effects as fx"])
+def test_a_gradient_does_not_depend_on_when_equinox_is_imported(imports):
+    assert python("-c", f"import jax, jax.numpy as jnp\n{imports}\n{LINEAR_SOLVE}") == "-0.5\n"
+
+
+BY_NAME = """
+import inspect, jax
+from jax import make_jaxpr
+from jax.core import eval_context
+from jax.lax import custom_root
+before = [(inspect.signature(f), inspect.getsource(f)) for f in (make_jaxpr, custom_root, eval_context)]
+import effects as fx
+assert before == [(inspect.signature(f), inspect.getsource(f)) for f in (make_jaxpr, custom_root, eval_context)]
+
+def root(c):
+    f = lambda x: x * fx.get_state("a") - c
+    return custom_root(f, 0.0, lambda f, x: x - f(x) / jax.grad(f)(x), lambda g, y: y / g(1.0))
+
+def escape(carry, _):
+    with eval_context():
+        return carry, fx.add_state("a", 1)
+
+print(fx.with_state(jax.grad(root))({"a": 4.0}, 2.0)[0])
+print(*fx.with_state(make_jaxpr(lambda: fx.get_state("a")))({"a": 4.0})[0].consts)
+try:
+    fx.with_state(lambda: jax.lax.scan(escape, None, length=3))({"a": 0})
+except fx.EffectError:
+    print("refused")
+"""
+
+
+def test_names_imported_before_the_library_are_wrapped_too():
+    assert python("-c", BY_NAME).split() == ["0.25", "4.0", "refused"]
