@@ -93,6 +93,7 @@ batching_rules: Any = batching.fancy_primitive_batchers
 _UNSUPPORTED_OPTIONS = [
     getattr(config, name) for name in ("remat3", "custom_vjp3", "custom_jvp3", "scan3") if hasattr(config, name)
 ]
+_LIBRARIES = ("diffrax", "equinox", "flax", "haiku", "jaxtyping", "lineax", "optax", "optimistix")
 _ARRAY_MODULES = tuple(
     f"jax._src.{name}"
     for name in ("numpy", "nn", "random", "prng", "image", "lax", "scipy.special", "scipy.linalg", "scipy.stats")
@@ -164,7 +165,10 @@ def at_source(source: Any) -> Any:
 
 
 def user_line(source: Any) -> tuple[str, int] | None:
-    frame = source_info_util.user_frame(source.traceback)
+    """The innermost line outside JAX, and outside the libraries that run users' functions for them."""
+    frames = source_info_util.user_frames(source.traceback)
+    libraries = tuple(sys.modules[name].__path__[0] + os.sep for name in _LIBRARIES if sys.modules.get(name))
+    frame = next((frame for frame in frames if not frame.file_name.startswith(libraries)), None)
     return frame and (frame.file_name, frame.start_line)
 
 

@@ -68,12 +68,12 @@ def call_custom_derivative(jax_call: Function, custom: Any, args: Values, kwargs
         call.site = None
     if not site.perturbed:
         return result
-    return _forbid_through_reads(result, site.perturbed, _reads_behind_results(custom.fun, call, static, dynamic))
+    return _forbid_through_reads(result, site.perturbed, _reads_behind_results(custom.fun, call, static, dynamic), {})
 
 
 def _is_staged(trace: compat.Trace, arguments: Values) -> bool:
     """Whether JAX would trace the function now and its rules later, rather than run one of them at once."""
-    if any(map(traces.has_tangent, arguments)):
+    if any(traces.has_tangent(argument, trace) for argument in arguments):
         return False
     if compat.folds_constants() and not any(map(traces.is_traced, arguments)):
         return False
@@ -116,11 +116,14 @@ def _reads_behind(body: Jaxpr) -> list[Labels]:
     return propagate(body, [NONE] * len(body.in_avals), rule)
 
 
-def _forbid_through_reads(result: Any, reads: dict[Any, list[Any]], behind: list[Labels] | None) -> Any:
+def _forbid_through_reads(
+    result: Any, reads: dict[Any, list[Any]], behind: list[Labels] | None, lines: dict[Any, Any]
+) -> Any:
     leaves, tree = jax.tree.flatten(result)
     for index, labels in enumerate(behind or [frozenset(reads)] * len(leaves)):
         for address in (address for address in reads if address in labels):
-            leaves[index] = forbid_derivative(leaves[index], reads[address], str(address))
+            with compat.at_source(lines.get(address) or compat.source_here()):
+                leaves[index] = forbid_derivative(leaves[index], reads[address], str(address))
     return jax.tree.unflatten(tree, leaves)
 
 
@@ -161,7 +164,8 @@ def _call_with_effects(
     for channel, *values in zip(channels, *effects, strict=True):
         mark = functools.partial(forbid_derivative, sources=sources, names=str(channel.request))
         channel.leave(*jax.tree.map(mark, values))
-    return _forbid_through_reads(result, reads, _reads_behind(body))
+    lines = {channel.request.address: channel.sites[0].source for channel in channels}
+    return _forbid_through_reads(result, reads, _reads_behind(body), lines)
 
 
 def _named_like(fun: Function, replacement: Any) -> Function:

@@ -1,11 +1,13 @@
 """One call of a function with custom rules. Whenever JAX runs them, they see that call's scope and handlers."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from . import compat, context, traces
 from .backward import Backward, Seen
 from .forward import AtCallSite, Late
+from .guards import LimitedRule, RuleLimits
 from .requests import Values
 
 Function = Callable[..., Any]
@@ -20,6 +22,7 @@ class CustomCall:
         self.context.pin()
         self.static_argnums = [index % len(args) for index in static_argnums]
         self.site: AtCallSite | None = None
+        self.limits = list(dict.fromkeys(layer for layer in self.context.layers if isinstance(layer, RuleLimits)))
 
     def split(self, args: Values) -> tuple[list[Any], tuple[Any, ...]]:
         dynamic = tuple(arg for index, arg in enumerate(args) if index not in self.static_argnums)
@@ -39,7 +42,7 @@ class CustomCall:
         if site and site.base is None and traces.level(compat.current_trace()) is traces.level(site.call_site):
             return site.run(fun, *args)
         context.current().pin()
-        return self.context.run(Late().run, fun, *args)
+        return self.context.run(Late().run, self._limited(fun, forward=True), *args)
 
     def run_backward(self, fun: Function, seen: Seen, cotangents: Any, *args: Any) -> Any:
         ambient = context.current()
@@ -52,7 +55,12 @@ class CustomCall:
         restored.pin()
         if not restored.handles_requests:
             return restored.run(fun, *args)
-        return restored.run(Backward(seen, cotangents).run, fun, *args)
+        return restored.run(Backward(seen, cotangents).run, self._limited(fun, forward=False), *args)
+
+    def _limited(self, rule: Function, *, forward: bool) -> Function:
+        for limits in self.limits:
+            rule = functools.partial(LimitedRule(limits, forward=forward).run, rule)
+        return rule
 
 
 def positional(custom: Any, args: Values, kwargs: dict[str, Any]) -> Values | None:

@@ -32,10 +32,15 @@ def discharge(crossing: Crossing, args: Values, rebuild: Rebuild, body: Jaxpr, k
         with jax.disable_jit(False):
             entry.append(traces.trace_tree(functools.partial(rebuild, crossing), tree, avals))
     jaxpr, out_tree = entry[0]
-    outs = _Seal(crossing).run(compat.evaluate, jaxpr, *leaves, keep_lines=False)
+    outs = sealed(crossing, compat.evaluate, jaxpr, *leaves, keep_lines=False)
     results, carries, outputs = jax.tree.unflatten(out_tree, outs)
     crossing.leave(carries, outputs)
     return results
+
+
+def sealed(crossing: Crossing, construct: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """Runs a pure construct, and refuses requests from its derivative rules that would bypass the channels."""
+    return _Seal(crossing).run(construct, *args, **kwargs)
 
 
 def identify(primitive: Any, params: dict[str, Any], body: Jaxpr) -> Hashable:

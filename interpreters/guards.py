@@ -1,12 +1,15 @@
 """Handlers that refuse requests from code whose place in the program's order JAX has lost."""
 
+import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 from . import compat, context, requests, traces
-from .channels import unsupported
+from .channels import only_in_rule, unsupported
 from .compat import Trace
 from .errors import refusal
+from .lanes import JACOBIAN_AXIS
+from .markers import marker
 from .requests import Handler, Request, Values, perform
 
 T = TypeVar("T")
@@ -17,6 +20,47 @@ class Masked(context.Layer):
 
     def view(self, path: str) -> Hashable:
         return Masked
+
+
+@dataclasses.dataclass(frozen=True)
+class RuleLimits(context.Layer):
+    """Marks code whose derivative rules JAX will run more often than the program means."""
+
+    construct: str
+    #: Whether forward rules run in the backward pass, any number of times.
+    recomputed: bool
+    #: Whether rules may run for lanes that have finished, or that took another branch.
+    unmasked: bool
+
+    def view(self, path: str) -> Hashable:
+        return self
+
+
+class LimitedRule(Handler):
+    """Around a derivative rule that was defined under `limits`. It sees the effects that its function lacks."""
+
+    def __init__(self, limits: RuleLimits, *, forward: bool) -> None:
+        self.limits, self.forward = limits, forward
+
+    def answer(self, request: Request, args: Values) -> Values:
+        if self.forward and self.limits.recomputed and request.matters_later:
+            raise only_in_rule(request)
+        if self.limits.unmasked and request.mutates:
+            message = (
+                f"The effect on {request} is in a derivative rule in {self.limits.construct}, and under a vmap that "
+                "rule may run for lanes that have finished or skip it. Call the custom function elsewhere, or use "
+                "lax.map in place of vmap."
+            )
+            args = [_no_vmap_p.bind(arg, message=message) for arg in args]
+        return perform(request, *args)
+
+
+def _refuse_vmap(axis: Hashable, message: str) -> None:
+    if axis != JACOBIAN_AXIS:
+        raise refusal(message)
+
+
+_no_vmap_p = marker("assert_no_vmap", on_vmap=_refuse_vmap)
 
 
 class NoMutations(Handler):

@@ -8,7 +8,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from . import backward, capture, compat, context, guards, lifetimes, requests, sharing, traces, unsupported_jax
+from . import (
+    backward,
+    capture,
+    compat,
+    context,
+    equinox_loops,
+    guards,
+    lifetimes,
+    requests,
+    sharing,
+    traces,
+    unsupported_jax,
+)
 from .channels import bodies_in, unsupported
 from .constructs import bind_with_effects
 from .custom import call_custom_derivative
@@ -74,6 +86,8 @@ def uninstall() -> None:
 
 def _install_in_equinox(equinox: Any) -> None:
     wrap_in_place(equinox.filter_closure_convert, capture.equinox_closure_convert)
+    wrap_in_place(equinox.internal.while_loop, equinox_loops.while_loop)
+    wrap_in_place(equinox.internal.scan, equinox_loops.scan)
 
 
 def _install_in_lineax(lineax: Any) -> None:

@@ -41,9 +41,15 @@ def peel(value: Any) -> Iterator[Any]:
         value = compat.unwrap(value)
 
 
-def has_tangent(value: Any) -> bool:
-    tracers = (tracer for tracer in peel(value) if isinstance(tracer, compat.DIFFERENTIATING_TRACERS))
-    return any(compat.split_tangent(compat.trace_of(tracer), tracer)[1] is not None for tracer in tracers)
+def has_tangent(value: Any, trace: Trace) -> bool:
+    """Whether a differentiation that sees the operations under `trace` perturbs `value`."""
+    active = {compat.identity(link) for link in differentiating(trace)}
+    return any(
+        compat.identity(compat.trace_of(tracer)) in active
+        and compat.split_tangent(compat.trace_of(tracer), tracer)[1] is not None
+        for tracer in peel(value)
+        if isinstance(tracer, compat.DIFFERENTIATING_TRACERS)
+    )
 
 
 def flat_types(args: Any) -> tuple[list[Any], Any, tuple[Aval, ...]]:

@@ -258,3 +258,17 @@ def test_an_effect_in_the_rule_alone_is_not_repeated_by_a_recomputation(run):
 def test_jax_still_explains_arguments_that_do_not_fit():
     with pytest.raises(TypeError, match="custom_jvp-decorated function"):
         with_slope(lambda x: x, lambda t: t)(y=1.0)
+
+
+BODIES = {
+    "jit": lambda f: jit(f)(),
+    "checkpoint": lambda f: checkpoint(f)(),
+    "scan": lambda f: lax.scan(lambda c, _: (c + f(), None), F(0), length=1)[0],
+    "cond": lambda f: lax.cond(get("n") >= 0, f, f),
+}
+
+
+@pytest.mark.parametrize("body", BODIES)
+def test_a_body_may_close_over_the_differentiated_argument_of_a_custom_function(run, body):
+    double = with_backward(lambda k: (add("n", 1), 2 * k)[1], lambda g: 3 * g)
+    assert run(grad(lambda k: BODIES[body](lambda: double(k))), {"n": 0}, F(1)) == (3, {"n": 1})

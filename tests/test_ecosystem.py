@@ -1,6 +1,5 @@
 """Effects inside libraries that know nothing of this one."""
 
-import diffrax
 import equinox as eqx
 import flax.linen as nn
 import haiku as hk
@@ -10,7 +9,6 @@ import lineax as lx
 import numpy as np
 import optimistix as optx
 import pytest
-from equinox import internal as eqxi
 from jax import lax
 from jax.experimental import checkify, jet
 from jax.experimental.ode import odeint
@@ -23,11 +21,7 @@ MATRIX = np.array([[4, 1], [1, 3]], "f4")
 B = XS[:2]
 
 
-@pytest.fixture(autouse=True)
-def standard_promotion():
-    """These libraries mix dtypes themselves."""
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        yield
+pytestmark = pytest.mark.usefixtures("standard_promotion")
 
 
 def test_equinox_filters(run):
@@ -122,48 +116,6 @@ def test_solvers_read_state_and_differentiate_through_it(run, solver):
 def test_a_linear_solver_may_not_change_state(run, solver):
     with refused("'n'"):
         run(lambda: SOLVERS[solver](lambda x: tick(MATRIX @ x)), {"n": 0})
-
-
-def test_optimistix_counts_evaluations(run):
-    def solve(count):
-        return optx.minimise(lambda y, _: (count(), jnp.cosh(y - 2))[1], optx.BFGS(1e-4, 1e-4), F(0), throw=False).value
-
-    calls = []
-    want = solve(lambda: jax.debug.callback(lambda: calls.append(1)))
-    jax.effects_barrier()
-    assert_same(run(lambda: solve(lambda: add("n", 1)), {"n": 0}), (want, {"n": len(calls)}))
-
-
-def decay(rate, y0, solver, count=lambda: None, **options):
-    term = diffrax.ODETerm(lambda t, y, _: (count(), -rate() * y)[1])
-    controller = diffrax.PIDController(1e-5, 1e-5)
-    return diffrax.diffeqsolve(term, solver, 0, 1, 0.1, y0, stepsize_controller=controller, **options).ys[0]
-
-
-@pytest.mark.parametrize("solver", [diffrax.Tsit5(), diffrax.Kvaerno3()], ids=["explicit", "implicit"])
-def test_adaptive_diffrax_and_its_gradients(solver):
-    def loss(y0):
-        y = decay(lambda: get("params/rate"), y0, solver)
-        put("params/rate", 100.0)  # the backward pass recomputes, and must not see this
-        return y
-
-    g = fx.with_state(lambda: jax.grad(lambda y0, rate: (put("params/rate", rate), loss(y0))[1], (0, 1))(F(2), F(0.5)))
-    assert_same(jax.jit(g)({"params/rate": F(0)})[0], (np.exp(-0.5), -2 * np.exp(-0.5)), rtol=1e-3)
-
-
-def test_diffrax_counts_evaluations_under_grad():
-    def solve(count):
-        return lambda y0: decay(lambda: 0.5, y0, diffrax.Heun(), count)
-
-    calls = []
-    want = jax.grad(solve(lambda: jax.debug.callback(lambda: calls.append(1))))(F(2))
-    jax.effects_barrier()
-    assert_same(jax.jit(fx.with_state(jax.grad(solve(lambda: add("n", 1)))))({"n": 0}, F(2)), (want, {"n": len(calls)}))
-
-
-def test_a_closure_converted_test_that_reads_what_the_body_writes_is_refused(run):
-    with refused("'n'", "make_jaxpr"):
-        run(lambda: eqxi.while_loop(lambda _: get("n") < 3, tick, F(0), max_steps=8, kind="checkpointed"), {"n": 0})
 
 
 def test_a_captured_read_is_not_used_after_a_write_or_in_another_call():

@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+from equinox import internal as eqxi
 from jax import lax
 
 import effects as fx
@@ -109,9 +110,22 @@ class Compiler:
         taken = (lane if source == "lane" else get("n")) % 2 == 1
         return lax.cond(taken, self.function(if_true), self.function(if_false), x, lane)
 
-    def while_(self, x, lane, source, body):
+    def while_(self, x, lane, source, body, loop=lax.while_loop):
         trips = ((lane if source == "lane" else get("n")) + 1) % 3
-        return lax.while_loop(lambda c: c[0] < trips, lambda c: (c[0] + 1, self.run(body, c[1], lane)), (0, x))[1]
+        return loop(lambda c: c[0] < trips, lambda c: (c[0] + 1, self.run(body, c[1], lane)), (0, x))[1]
+
+    def lax_while_(self, *args):
+        return self.while_(*args, functools.partial(eqxi.while_loop, kind="lax"))
+
+    def bounded_while_(self, *args):
+        return self.while_(*args, functools.partial(eqxi.while_loop, kind="bounded", max_steps=3, base=2))
+
+    def checkpointed_while_(self, *args):
+        return self.while_(*args, functools.partial(eqxi.while_loop, kind="checkpointed", checkpoints=1))
+
+    def checkpointed_scan_(self, x, lane, length, body):
+        step = lambda x, _: (self.run(body, x, lane), None)
+        return eqxi.scan(step, x, None, length, kind="checkpointed", checkpoints=1)[0]
 
     def in_lanes(self, x, lane, name, body, mapped):
         inner = Compiler(self.wrappers, (*self.axes, name)).function(body)

@@ -37,6 +37,8 @@ class Where(NamedTuple):
     derivatives: str = ""  # "f" or "r" for each, forward or reverse
     derivative_in_lanes: bool = False
     custom: bool = False
+    checks_vma: bool = False
+    equinox_while: bool = False
 
 
 def _leaves(at):
@@ -50,7 +52,8 @@ def _leaves(at):
     # JAX 0.10 cannot take a pmean over a vmap's axis inside a shard_map.
     if at.lanes and not (at.per_lane_control or at.derivative_in_lanes or at.custom or (at.sharded and at.lanes > 1)):
         kinds += ["write mean"]
-    if "f" not in at.derivatives and (at.risky or not (at.per_lane_control or at.custom or at.sharded)):
+    rule_is_masked = at.per_lane_control or (at.equinox_while and at.lanes)
+    if "f" not in at.derivatives and (at.risky or not (rule_is_masked or at.custom or at.sharded)):
         kinds += ["tap"]
     if at.derivatives and at.risky:
         kinds += ["rule only"]
@@ -67,6 +70,9 @@ def _blocks(at):
     kinds += ["shard_map"] * (at.lanes < 2 and not at.sharded)
     kinds += ["grad", "grad", "jvp", "jacfwd"] * (len(at.derivatives) < 2)
     kinds += ["custom_jvp"] + ["custom_vjp"] * ("f" not in at.derivatives)
+    if not at.checks_vma:  # Equinox's own loops fail that check
+        kinds += ["bounded while"] + ["lax while"] * ("r" not in at.derivatives)
+        kinds += ["checkpointed while", "checkpointed scan"] * ("f" not in at.derivatives)
     return kinds
 
 
@@ -77,16 +83,20 @@ def _statement(draw, at):
     kind, inner, option = draw(st.sampled_from(_blocks(at))), at._replace(depth=at.depth - 1), None
     if kind in ("scan", "fori"):
         option = draw(st.sampled_from([2, 3, 1, 0]))
-    elif kind in ("cond", "while"):
+    elif kind == "checkpointed scan":
+        option = draw(st.sampled_from([2, 3, 1]))
+    elif kind == "cond" or kind.endswith("while"):
         # Plain JAX puts a collective into the transpose of a branch, and shards that skip it would hang.
         by_lane = at.lanes and not (at.sharded and ("r" in at.derivatives or at.derivative_in_lanes))
         option = draw(st.sampled_from(["lane", "slot"] if by_lane else ["slot"]))
         inner = inner._replace(per_lane_control=at.per_lane_control or option == "lane")
+        inner = inner._replace(equinox_while=at.equinox_while or kind.endswith(" while"))
     elif kind in ("scope", "reuse"):
         option, inner = draw(st.sampled_from("pq")), inner._replace(scopes=at.scopes + 1)
     elif kind in ("vmap", "shard_map"):
         option = draw(st.booleans())
         inner = inner._replace(lanes=at.lanes + 1, sharded=at.sharded or kind == "shard_map")
+        inner = inner._replace(checks_vma=at.checks_vma or (kind == "shard_map" and option))
     elif kind in ("grad", "jvp", "jacfwd"):
         derivatives = at.derivatives + ("r" if kind == "grad" else "f")
         inner = inner._replace(derivatives=derivatives, derivative_in_lanes=at.derivative_in_lanes or at.lanes > 0)

@@ -132,7 +132,7 @@ class Reference:
             xs = self.run(body, xs)
         return xs
 
-    fori_ = scan_
+    fori_ = checkpointed_scan_ = scan_
 
     def decider(self, source, lane):
         return lane if source == "lane" else int(self.get("n").value)
@@ -148,6 +148,8 @@ class Reference:
         for step in range(2):
             xs = xs | self.run(body, {lane: x for lane, x in xs.items() if step < trips[lane]})
         return xs
+
+    lax_while_ = bounded_while_ = checkpointed_while_ = while_
 
     def vmap_(self, xs, _, body):
         self.lanes *= 2
