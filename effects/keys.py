@@ -24,6 +24,8 @@ from .slot_types import SlotType
 
 # The golden ratio in 64 bits. So large a step keeps the streams of nearby seeds apart.
 _STEP_HIGH, _STEP_LOW = np.uint32(0x9E3779B9), np.uint32(0x7F4A7C15)
+# Flips bits of the stream before each draw. Otherwise `split` and `fold_in` of a stored stream would give drawn keys.
+_DRAW_MASK = np.uint32(0xA54FF53A)
 
 
 def next_key(*, shared: Any = False) -> jax.Array:
@@ -76,8 +78,8 @@ def _draw(stream: Any, lane: Any) -> tuple[jax.Array, jax.Array]:
     carry = words[-1] > ~_STEP_LOW
     is_low = np.arange(words.shape[0]) == words.shape[0] - 1
     words = words + jnp.where(is_low, _STEP_LOW, _STEP_HIGH + carry.astype(jnp.uint32))
-    key = jax.random.wrap_key_data(words, impl=jax.random.key_impl(key))
-    return _stored_like(stream, key), jax.random.fold_in(key, lane)
+    advanced, source = (jax.random.wrap_key_data(w, impl=jax.random.key_impl(key)) for w in (words, words ^ _DRAW_MASK))
+    return _stored_like(stream, advanced), jax.random.fold_in(source, lane)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

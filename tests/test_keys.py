@@ -102,3 +102,20 @@ def test_dropout(run):
     assert run(lambda x: fx.nn.dropout(x, 0.5, training=False), {}, F(1))[0] == 1
     with refused("rate", "1.5"):
         fx.nn.dropout(x, 1.5, training=True)
+
+
+@pytest.mark.parametrize("impl", ["threefry2x32", "rbg", "unsafe_rbg"])
+def test_no_key_made_from_a_stored_stream_is_a_drawn_one(impl):
+    def f():
+        lanes = jax.vmap(fx.next_key, axis_size=4)
+        return jnp.concatenate([lanes(), repeat(lanes, 2).ravel()])
+
+    drawn, made, state = [], [], {"rng": jax.random.key(0, impl=impl)}
+    for _ in range(4):
+        stream = state["rng"]
+        made += [stream, *jax.random.split(stream, 8), *(jax.random.fold_in(stream, i) for i in range(8))]
+        for g in fx.with_state(f), fx.with_state(lambda: [fx.next_key()]):
+            keys, state = g(state)
+            drawn += list(keys)
+    drawn, made = ({tuple(jax.random.key_data(key).tolist()) for key in keys} for keys in (drawn, made))
+    assert (len(drawn), drawn & made) == (52, set())
