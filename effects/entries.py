@@ -12,13 +12,17 @@ from jax import lax
 from interpreters import compat
 from interpreters.errors import refusal
 
+#: Where a count stops, rather than wrap around.
+_MOST_COUNTED = np.int32(2**31 - 1)
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Log:
     """The entries of one name under `with_logs(capacity=...)`.
 
-    `values` has `capacity` rows: the entries, then zeros. `count` is the number of entries, kept or not.
+    `values` has `capacity` rows: the entries, then zeros. `count` is the number of entries, kept or not. It
+    stops at 2**31 - 1.
     """
 
     values: Any
@@ -34,7 +38,8 @@ class Log:
             )
         count, capacity = int(self.count), len(jax.tree.leaves(self.values)[0])
         if count > capacity:
-            raise refusal(f"The log '{self.name}' got {count} entries but has capacity={capacity}. Raise the capacity.")
+            got = f"at least {count}" if count == _MOST_COUNTED else count
+            raise refusal(f"The log '{self.name}' got {got} entries but has capacity={capacity}. Raise the capacity.")
         return jax.tree.map(lambda leaf: leaf[:count], self.values)
 
 
@@ -62,7 +67,7 @@ class Entries:
         return 1 if self.time is None else self.time.shape[-1]
 
     def total(self) -> Any:
-        return np.int32(self.rows) if self.count is None else self.count
+        return _as_count(self.rows) if self.count is None else self.count
 
     def times(self, prefix: Sequence[Any], depth: int) -> jax.Array:
         """The rows' times after the columns `prefix`, padded to `depth` columns."""
@@ -91,9 +96,21 @@ def spare_rows(blocks: Sequence[Entries], kept: int) -> int:
     return 0 if most == 1 and kept else most
 
 
+def _as_count(rows: int) -> Any:
+    return np.int32(min(rows, int(_MOST_COUNTED)))
+
+
+def _total_count(counts: jax.Array) -> jax.Array:
+    # The sum in floats is too coarse to use, but it tells whether the exact one has wrapped around.
+    wrapped = counts.astype(np.float32).sum() > 1.5 * float(_MOST_COUNTED)
+    exact = jnp.minimum(counts.astype(np.uint32).sum(dtype=np.uint32), np.uint32(_MOST_COUNTED))
+    return jnp.where(wrapped, _MOST_COUNTED, exact.astype(np.int32))
+
+
 def append(buffer: Entries, block: Entries, kept: int, prefix: Sequence[Any]) -> Entries:
+    count = jnp.minimum(buffer.count, _MOST_COUNTED - block.total()) + block.total()
     if block.rows == 0:
-        return dataclasses.replace(buffer, count=buffer.count + block.total())
+        return dataclasses.replace(buffer, count=count)
     start = jnp.minimum(buffer.count, min(kept, buffer.rows - 1))
 
     def write(old: Any, new: Any) -> jax.Array:
@@ -103,7 +120,7 @@ def append(buffer: Entries, block: Entries, kept: int, prefix: Sequence[Any]) ->
         return lax.dynamic_update_slice_in_dim(old, new, start, 0, allow_negative_indices=False)
 
     time = write(buffer.time, block.times(prefix, buffer.depth))
-    return Entries(list(map(write, buffer.values, block.values)), time, buffer.count + block.total())
+    return Entries(list(map(write, buffer.values, block.values)), time, count)
 
 
 def join(blocks: Sequence[Entries], capacity: int | None) -> Entries:
@@ -156,11 +173,11 @@ def of_lanes(stacked: Entries, capacity: int | None) -> Entries:
     keys = [time[:, column] for column in range(stacked.depth)]
     count = None
     if stacked.count is not None:
-        count = stacked.count.sum(dtype=np.int32)
+        count = _total_count(stacked.count)
         keys.insert(0, _flat(lax.broadcasted_iota(np.int32, (lanes, rows), 1) >= stacked.count[:, None]))
     order = jnp.lexsort(keys[::-1])[: kept_rows(lanes * rows, capacity)]
     if count is None and len(order) < lanes * rows:
-        count = np.int32(lanes * rows)
+        count = _as_count(lanes * rows)
     return Entries([_flat(value)[order] for value in stacked.values], time[order], count)
 
 

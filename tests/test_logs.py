@@ -134,3 +134,15 @@ def test_trim_refuses_what_it_cannot_give():
         jax.jit(lambda n: g(n)[1]["n"].trim())(1)
     with refused("'n'", "batched"):
         jax.vmap(g)(np.arange(2))[1]["n"].trim()
+
+
+@pytest.mark.parametrize(
+    "outer_lanes, steps, want",
+    [(1, 2**15 + 1, 2**31 - 1), (3, 2**14, 2**31 - 1), (5, 2**14, 2**31 - 1), (3, 2**13, 3 * 2**29)],
+)
+def test_a_count_stops_at_the_largest_int32(outer_lanes, steps, want, optimised):
+    def lane(steps):
+        lax.fori_loop(0, steps, lambda i, _: jax.vmap(lambda: fx.log("i", i), axis_size=2**16)(), None)
+
+    logged = jax.jit(fx.with_logs(jax.vmap(lane), capacity=2))(jnp.full(outer_lanes, steps))[1]["i"]
+    assert (logged.values.tolist(), logged.count) == ([0, 0], want)
