@@ -13,11 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from interpreters import compat
 from interpreters.errors import refusal
 from interpreters.sharing import context_free
 from interpreters.traces import is_traced
 
+from .declarations import is_initialising
 from .keys import next_key
+from .lookup import locate
 from .scopes import check_name
 from .state import get_state, param, set_state
 
@@ -30,8 +33,8 @@ def _lecun_normal(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     return jax.nn.initializers.lecun_normal()(key, shape, jnp.float32)
 
 
-def _zeros(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    return jnp.zeros(shape, jnp.float32)
+def _zeros(key: jax.Array, shape: tuple[int, ...], dtype: Any = jnp.float32) -> jax.Array:
+    return jnp.zeros(shape, dtype)
 
 
 def _ones(key: jax.Array, shape: tuple[int, ...]) -> jax.Array:
@@ -44,7 +47,7 @@ def _along(vector: Any, like: jax.Array, axis: int) -> jax.Array:
 
 
 def _as(value: Any, dtype: Any) -> jax.Array:
-    return value if value.dtype == dtype else lax.convert_element_type(value, dtype)
+    return value if getattr(value, "dtype", None) == dtype else lax.convert_element_type(value, dtype)
 
 
 def _common_dtype(*arrays: Any) -> Any:
@@ -81,24 +84,36 @@ def batch_norm(
 ) -> jax.Array:
     """Normalises each feature along `axis` over all other axes, and over the lanes of `axis_name`.
 
-    It keeps the slots `mean` and `var` and the params `scale` and `bias` in the scope `name`, with Flax's numbers.
+    It keeps the slots `mean` and `var` and the params `scale` and `bias` in the scope `name`, with Flax's defaults.
     """
     name, shape = check_name(name, "layer"), np.shape(x)
     if not isinstance(axis, int | np.integer) or not -len(shape) <= axis < len(shape):
         raise refusal(f"The layer '{name}' has axis={axis!r}, but its input has the shape {shape}.")
     axis, features = axis % len(shape), (shape[axis],)
     scale, bias = param(f"{name}/scale", _ones, features), param(f"{name}/bias", _zeros, features)
-    mean = get_state(f"{name}/mean", lambda key: _zeros(key, features))
+    is_complex = jnp.iscomplexobj(x)
+    mean = get_state(f"{name}/mean", lambda key: _zeros(key, features, jnp.complex64 if is_complex else jnp.float32))
     var = get_state(f"{name}/var", lambda key: _ones(key, features))
     for slot, value in ("mean", mean), ("var", var):
         if getattr(value, "shape", None) != features:
             raise refusal(f"'{name}/{slot}' must have the shape {features} of the features. It has {np.shape(value)}.")
+    if is_complex != jnp.iscomplexobj(mean):
+        raise refusal(f"'{name}/mean' must be complex exactly if the input is. It has the dtype {mean.dtype}.")
     if not _is_training(training, name):
         return _normalise(x, mean, var, scale, bias, epsilon, axis)
-    y, mean, var = _train(x, mean, var, scale, bias, momentum, epsilon, axis, axis_name)
+    y, mean, var = _train(x, mean, var, scale, bias, momentum, epsilon, axis, _bound_axes(axis_name, name))
     set_state(f"{name}/mean", mean)
     set_state(f"{name}/var", var)
     return y
+
+
+def _bound_axes(axis_name: Any, name: str) -> tuple[Hashable, ...]:
+    """`.init` may be called on one example, outside the lanes."""
+    axes = () if axis_name is None else tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+    bound = tuple(filter(compat.axis_is_bound, axes))
+    if bound != axes and not is_initialising(locate(f"{name}/mean")):
+        raise refusal(f"The layer '{name}' has axis_name={axis_name!r}, but no vmap or shard_map has that axis.")
+    return bound
 
 
 def _is_training(training: Any, name: str) -> bool:
@@ -124,17 +139,23 @@ _normalise = jax.jit(context_free(_normalised), static_argnums=6)
 @functools.partial(jax.jit, static_argnums=(7, 8))
 @context_free
 def _train(
-    x: jax.Array, mean: Any, var: Any, scale: Any, bias: Any, momentum: Any, epsilon: Any, axis: int, lanes: Hashable
+    x: jax.Array, mean: Any, var: Any, scale: Any, bias: Any, momentum: Any, epsilon: Any, axis: int, lanes: Any
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     wide, others = _widened(x), tuple(index for index in range(x.ndim) if index != axis)
-    count, zero, one = (jnp.asarray(n, wide.dtype) for n in (math.prod(x.shape[i] for i in others), 0, 1))
-    moments = [lax.div(lax.reduce_sum(value, others), count) for value in (wide, lax.square(wide))]
-    batch_mean, square = moments if lanes is None else lax.pmean(moments, lanes)
-    batch_var = lax.max(zero, lax.sub(square, lax.square(batch_mean)))
-    kept = _as(momentum, wide.dtype)
+    count = math.prod(x.shape[index] for index in others)
+
+    def average(values: jax.Array) -> jax.Array:
+        own = lax.div(lax.reduce_sum(values, others), _as(count, values.dtype))
+        return lax.pmean(own, lanes) if lanes else own
+
+    # In two passes: the mean of the squares less the square of the mean loses the variance when the mean is large.
+    batch_mean = average(wide)
+    deviation = lax.sub(wide, _along(batch_mean, wide, axis))
+    batch_var = average(lax.square(lax.abs(deviation) if jnp.iscomplexobj(x) else deviation))
 
     def running(old: jax.Array, new: jax.Array) -> jax.Array:
-        return _as(lax.add(lax.mul(kept, _as(old, wide.dtype)), lax.mul(lax.sub(one, kept), new)), old.dtype)
+        kept, one = _as(momentum, new.dtype), _as(1, new.dtype)
+        return _as(lax.add(lax.mul(kept, _as(old, new.dtype)), lax.mul(lax.sub(one, kept), new)), old.dtype)
 
     y = _normalised(x, batch_mean, batch_var, scale, bias, epsilon, axis)
     return y, running(mean, batch_mean), running(var, batch_var)

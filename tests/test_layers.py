@@ -72,3 +72,43 @@ def test_batch_norm_under_vmap_needs_its_axis_name():
     g = fx.with_state(jax.vmap(lambda x: fx.nn.batch_norm(x, name="a", training=True)))
     with refused("'a/mean'", "pmean"):
         g.init(KEY, IMAGES)
+
+
+def normalised(x):
+    wide = x.astype("c16" if np.iscomplexobj(x) else "f8")
+    return ((wide - wide.mean(0)) / np.sqrt(wide.var(0) + 1e-5)).astype(x.dtype), wide.var(0).astype("f4")
+
+
+@pytest.mark.parametrize("lanes", [False, True])
+@pytest.mark.parametrize("x", [1e4 + IMAGES.reshape(-1, 2), IMAGES[0, 0] + 1j * IMAGES[1, 0]], ids=["far", "complex"])
+def test_batch_norm_has_numpys_variance(run, x, lanes):
+    f = lambda x: fx.nn.batch_norm(x, name="a", training=True, momentum=0.0, axis_name="i" if lanes else None)
+    f = jax.vmap(f, axis_name="i") if lanes else f
+    y, state = run(f, fx.with_state(f).init(None, x), x)
+    assert_same((y, state["a/var"]), normalised(x), atol=2e-3)
+
+
+def test_batch_norm_keeps_no_half_of_a_complex_mean():
+    g = fx.with_state(lambda x: fx.nn.batch_norm(x, name="a", training=True))
+    with refused("'a/mean'", "complex"):
+        g(g.init(None, IMAGES), IMAGES * 1j)
+
+
+def test_only_init_may_leave_out_the_axis_of_batch_norm():
+    g = fx.with_state(lambda x: fx.nn.batch_norm(x, name="a", training=True, axis_name="batch"))
+    state = g.init(None, IMAGES[0])
+    with refused("'a'", "'batch'"):
+        g(state, IMAGES[0])
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("x", [IMAGES, IMAGES.astype("i4"), IMAGES.astype("f8")], ids=lambda x: str(x.dtype))
+def test_layers_under_disable_jit(training, x):
+    def f(x):
+        y = fx.nn.batch_norm(x, name="a", training=training) + fx.nn.linear(x, 2, name="b")
+        return y, fx.nn.dropout(x, 0.5, training=True)
+
+    state = fx.with_state(f).init(KEY, x)
+    with jax.disable_jit():
+        got = fx.with_state(f)(state, x)
+    assert_same(got, fx.with_state(f)(state, x), atol=1e-5)
