@@ -4,7 +4,7 @@ import bisect
 import difflib
 import threading
 import weakref
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +14,7 @@ from interpreters.errors import EffectError, refusal
 from interpreters.requests import Address
 
 from .patterns import Pattern, matches
+from .read_copies import ReadCopies
 from .scopes import PARAMS, NameRoot, relative_to, root_of
 from .slot_types import SlotType, not_arrays, type_of
 
@@ -59,12 +60,17 @@ class Slots(NameRoot):
         self.owner = (sum(isinstance(layer, Slots) for layer in current.layers), self.token)
         #: Entries that are no slots, kept to explain why if they are touched.
         self.others: dict[str, Any] = {}
+        self.copies = ReadCopies()
 
     @classmethod
     def of(cls, state: Mapping[str, Any], options: Options) -> "Slots":
         layer = cls({name: type_of(slot) for name, slot in state.items()}, options)
         layer.others = {name: state[name] for name, found in layer.types.items() if found is None}
         return layer
+
+    def run(self, fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls `fun` with these slots visible."""
+        return context.current().within(self).run(self.copies.watch, fun, *args, **kwargs)
 
     def owns(self, slot: str) -> bool:
         return self.only is None or matches(self.only, slot)

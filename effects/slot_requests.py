@@ -42,7 +42,7 @@ class SlotRequest(Request):
     def relocated(self, relative: str) -> Request:
         place = locate(relative, self.address.spelling)
         found = place.type()
-        if found is not self.type and found.layout() != self.type.layout():
+        if found != self.type and found.layout() != self.type.layout():
             raise refusal(f"A function that was traced with {self} as {self.type} is used where it is {found}.")
         return (
             self

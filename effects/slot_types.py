@@ -64,16 +64,17 @@ def type_of(value: Any) -> SlotType | None:
     """None unless every leaf is an array, a number or a `ShapeDtypeStruct`."""
     try:
         leaves, tree = jax.tree.flatten(value)
-        return _strong(tree, *map(compat.abstract, leaves))
+        # The tree is not cached: static fields that compare equal, such as 2 and 2.0, can still differ.
+        return SlotType(tree, _strong(*map(compat.abstract, leaves)))
     except (TypeError, ValueError, OverflowError):
         return None
 
 
 @functools.lru_cache(maxsize=4096)
-def _strong(tree: Any, *avals: Aval) -> SlotType:
+def _strong(*avals: Aval) -> tuple[Aval, ...]:
     if not all(isinstance(aval, compat.ShapedArray) for aval in avals):
         raise TypeError
-    return SlotType(tree, tuple(aval.update(weak_type=False) for aval in avals))
+    return tuple(aval.update(weak_type=False) for aval in avals)
 
 
 def checked_type_of(value: Any, name: object) -> SlotType:

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 
 from interpreters.errors import refusal
@@ -28,13 +27,15 @@ def _find(name: str, init: Any = _NO_INIT, prefix: str = "") -> Place:
 
 def _read(place: Place) -> Any:
     kind = place.type()
-    return jax.tree.unflatten(kind.tree, perform(Get(place.address, kind)))
+    return place.holder.copies.read(place.address.name, kind.tree, perform(Get(place.address, kind)))
 
 
 def _prepared_write(place: Place, value: Any) -> tuple[Set, list[Any]]:
     note_written(place, value)
     kind = place.type()
-    return Set(place.address, kind), sharded_like(as_leaves(value, kind, place.address), kind)
+    leaves = sharded_like(as_leaves(value, kind, place.address), kind)
+    place.holder.copies.written(place.address.name, value)
+    return Set(place.address, kind), leaves
 
 
 def get_state(name: str, init: Any = _NO_INIT) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from interpreters import compat, context
+from interpreters import compat
 from interpreters.errors import refusal
 from interpreters.lanes import NamedLanes
 from interpreters.requests import Handler, Request, Values, perform
@@ -30,7 +30,7 @@ class StateHandler(Handler):
     def call(self, fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         prepare()
         shared = across(self.lanes(), fun, self.slots.owner)
-        return context.current().within(self.slots).run(self.run, shared, *args, **kwargs)
+        return self.slots.run(self.run, shared, *args, **kwargs)
 
     def lanes(self) -> list[NamedLanes]:
         for name in self.slots.axis_names or ():

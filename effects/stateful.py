@@ -7,7 +7,7 @@ from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
 import jax
 
-from interpreters import compat, context
+from interpreters import compat
 from interpreters.channels import sites_of
 from interpreters.errors import refusal
 from interpreters.requests import Handler, Request, Values
@@ -56,14 +56,14 @@ class Stateful(Generic[P, R]):
         """A table of the slots: type, size, access, and the line that first touches each. Computes nothing."""
         slots = Slots.of(as_dict(state), self._options)
         jaxpr = self._trace(slots, args, kwargs)
-        return describe(slots, context.current().within(slots).run(sites_of, [jaxpr]))
+        return describe(slots, slots.run(sites_of, [jaxpr]))
 
     def _trace(self, slots: Slots, args: Any, kwargs: dict[str, Any]) -> compat.Jaxpr:
         def run(*args: Any, **kwargs: Any) -> list[Any]:
             out = _Keep().run(self._f, *args, **kwargs)
             return [leaf for leaf in jax.tree.leaves(out) if isinstance(leaf, jax.Array)]
 
-        return context.current().within(slots).run(trace_on_arrays, run, args, kwargs)[0]
+        return slots.run(trace_on_arrays, run, args, kwargs)[0]
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> "Stateful[P, R]": ...

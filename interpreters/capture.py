@@ -36,9 +36,9 @@ class _Snapshot:
         self.layers = _open_layers()
         self.changed: Address | None = None
 
-    def __call__(self, address: Address) -> bool:
-        if address in self.addresses:
-            self.changed = address
+    def __call__(self, mutation: Request) -> bool:
+        if mutation.address in self.addresses:
+            self.changed = mutation.address
         return self.changed is not None or self.level() is None
 
 

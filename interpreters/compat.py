@@ -134,6 +134,10 @@ def checks_special_values() -> bool:
     return config.debug_nans.value or config.debug_infs.value
 
 
+def checks_leaks() -> bool:
+    return config.check_tracer_leaks.value
+
+
 def folds_constants() -> bool:
     return config.eager_constant_folding.value
 

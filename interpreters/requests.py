@@ -173,7 +173,7 @@ class _Local(threading.local):
 
     def __init__(self) -> None:
         #: Told of each mutation in the order of tracing. They leave the set when they return True.
-        self.listeners: weakref.WeakSet[Callable[[Address], bool]] = weakref.WeakSet()
+        self.listeners: weakref.WeakSet[Callable[[Request], bool]] = weakref.WeakSet()
 
 
 local = _Local()
@@ -196,7 +196,7 @@ def perform(request: Request, *args: Any) -> Values:
     check_options(request)
     trace, handler = compat.current_trace(), local.handler
     if request.mutates and local.listeners:
-        local.listeners -= [listener for listener in local.listeners if listener(request.address)]
+        local.listeners -= [listener for listener in local.listeners if listener(request)]
     if handler is not None and (handler.base is trace or handler.watches):
         return with_handler(handler.outer, handler.answer, request, args)
     if handler is not None and trace in traces.chain(handler.base):

@@ -1,6 +1,7 @@
 """Slots, names, types and bad input."""
 
 import collections
+import dataclasses
 import types
 
 import jax
@@ -239,3 +240,16 @@ def test_describe():
     ]
     assert len(str(table).splitlines()) == 6
     assert "<td>&lt;b&gt;last&lt;/b&gt;</td><td>float32[4]</td>" in table._repr_html_()
+
+
+def test_a_slot_keeps_its_own_static_fields():
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class Scale:
+        w: jax.Array
+        factor: float = dataclasses.field(metadata={"static": True})
+
+    g = fx.with_state(lambda: (put("m", get("m")), type(get("m").factor))[1])
+    for factor in 1, 1.0, True:
+        kind, state = g({"m": Scale(F(1), factor)})
+        assert kind is type(state["m"].factor) is type(factor)
