@@ -14,18 +14,23 @@ def run_whole(action: Callable[[Any], None], argument: Any, donated: Sequence[An
     handler = _signal.getsignal(_signal.SIGINT)
     if not callable(handler) or threading.get_ident() != threading.main_thread().ident:
         return action(argument)
-    deferred = []
+    deferred, raised = [], []
 
     def interrupted(*delivery: Any) -> None:
         if any(array.is_deleted() for array in donated):
-            deferred.append(delivery)
-        else:
+            return deferred.append(delivery)
+        try:
             handler(*delivery)
+        except BaseException as interrupt:
+            raised.append(interrupt)
+            raise
 
     try:
         _signal.signal(_signal.SIGINT, interrupted)
         action(argument)
     finally:
         _signal.signal(_signal.SIGINT, handler)
+        if raised:  # inside a callback, JAX has turned it into an error of its own
+            raise raised[0]
         if deferred:
             handler(*deferred[0])

@@ -49,7 +49,8 @@ def as_dict(state: Any) -> dict[str, Any]:
         raise refusal(
             f"The state must be a mapping from names to slots, such as the result of .init. Got {type(state).__name__}."
         )
-    slots = dict(state)
+    # A Store's `copy` gives one moment of it, even while another thread takes steps.
+    slots = dict(getattr(state, "copy", lambda: state)())
     for name in slots:
         if not isinstance(name, str) or not name:
             raise refusal(f"The names in a state must be non-empty strings. Got {name!r}.")

@@ -24,6 +24,7 @@ from jax._src import (
     pjit,
     shard_map,
     source_info_util,
+    stages,
     util,
 )
 from jax._src import linear_util as lu
@@ -82,6 +83,8 @@ BIND_CALLS = [(_core.CallPrimitive, "bind_with_trace")] if jax.__version_info__ 
 TRACE_JIT = (pjit, "_infer_params")
 RUN_JIT = (pjit, "_run_python_pjit")
 TRACE_BODIES = [(pe, "trace_to_jaxpr"), (ad_checkpoint, "_trace_to_jaxpr")]
+LOWER = (stages.Traced, "lower")
+COMPILE = (stages.Lowered, "compile")
 COMPILE_PRIMITIVE = (dispatch, "xla_primitive_callable")
 INTERNAL_VMAP = (api, "vmap")
 LINEARIZE = (ad, "linearize")
@@ -428,6 +431,25 @@ def on_eviction(wrapper: Any, cached: Any, also: Callable[[Any], None]) -> None:
     wrapper.evict_weakref = lambda fun: (also(fun), cached.evict_weakref(fun))
 
 
+def evict_traces(functions: Sequence[Any]) -> None:
+    """Makes JAX trace these again. Other functions lose only their fast path, for one call."""
+    for owner, name in TRACE_BODIES:
+        for fun in functions:
+            getattr(owner, name).evict_weakref(fun)
+    pjit._infer_params_cached.cache_clear()
+    pjit._cpp_pjit_cache_fun_only.clear()
+    pjit._cpp_pjit_cache_explicit_attributes.clear()
+
+
+def redirect_calls(compiled: Any, call: Callable[..., Any]) -> None:
+    compiled._call = call
+
+
+def has_host_callbacks(lowering: Any) -> bool:
+    """Whether the part of the program that has been lowered so far calls back into Python."""
+    return bool(lowering.module_context.host_callbacks)
+
+
 def is_eager_primitive(fun: Any) -> bool:
     return getattr(fun, "_apply_primitive", False)
 
@@ -465,7 +487,16 @@ def is_array_library_rule(custom: Any) -> bool:
 
 def is_probe(trace: Trace) -> bool:
     """Whether this is Flax's trial trace of a scan body, whose live equations it then evaluates."""
-    return getattr(trace.frame.debug_info, "traced_for", None) == "flax scan"
+    return _traced_for(trace) == "flax scan"
+
+
+def is_closure_conversion(trace: Trace) -> bool:
+    """Whether this is the trace of `jax.closure_convert`, which has a cache of its own."""
+    return _traced_for(trace) == "closure_convert"
+
+
+def _traced_for(trace: Trace) -> str | None:
+    return getattr(trace.frame.debug_info, "traced_for", None) if isinstance(trace, StagingTrace) else None
 
 
 def runs_known_part_once(trace: Trace) -> bool:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from . import compat, context, traces
+from . import compat, context, staleness, traces
 from .backward import Backward, Seen
 from .forward import AtCallSite, Late
 from .guards import LimitedRule, RuleLimits
@@ -36,7 +36,7 @@ class CustomCall:
 
     def run(self, fun: Function, *args: Any) -> Any:
         """Runs the function or a forward rule, whenever JAX chooses to."""
-        site = self.site
+        site, fun = self.site, fun if self.site else _traced_later(fun)
         if not self.context.handles_requests:
             return self.context.run(fun, *args)
         if site and site.base is None and traces.level(compat.current_trace()) is traces.level(site.call_site):
@@ -45,7 +45,7 @@ class CustomCall:
         return self.context.run(Late().run, self._limited(fun, forward=True), *args)
 
     def run_backward(self, fun: Function, seen: Seen, cotangents: Any, *args: Any) -> Any:
-        ambient = context.current()
+        ambient, fun = context.current(), _traced_later(fun)
         if ambient is self.context is context.ROOT:
             return fun(*args)
         ambient.pin()
@@ -61,6 +61,12 @@ class CustomCall:
         for limits in self.limits:
             rule = functools.partial(LimitedRule(limits, forward=forward).run, rule)
         return rule
+
+
+def _traced_later(rule: Function) -> Function:
+    """JAX keeps the trace of such a rule inside the jaxprs that call it, where we cannot find it again."""
+    is_staged = isinstance(traces.level(compat.current_trace()), compat.StagingTrace)
+    return functools.partial(staleness.while_tracing, None, rule) if is_staged else rule
 
 
 def positional(custom: Any, args: Values, kwargs: dict[str, Any]) -> Values | None:

@@ -18,6 +18,7 @@ from . import (
     lifetimes,
     requests,
     sharing,
+    staleness,
     traces,
     unsupported_jax,
 )
@@ -48,6 +49,8 @@ def _hooks() -> list[tuple[Any, Any, Callable[[Function], Function]]]:
         (*compat.TRACE_JIT, _trace_jit),
         (*compat.RUN_JIT, _run_jit),
         *((*target, _trace_body) for target in compat.TRACE_BODIES),
+        (*compat.LOWER, staleness.lower),
+        (*compat.COMPILE, staleness.compile),
         (*compat.COMPILE_PRIMITIVE, _compile_primitive),
         (*compat.INTERNAL_VMAP, _vmap),
         (*compat.LINEARIZE, _linearize),
@@ -180,12 +183,13 @@ def _trace_jit(original: Function) -> Function:
     def trace(fun: Any, *args: Any) -> Any:
         current = context.local.context
         if current is context.ROOT or current is None:
-            return original(fun, *args)
-        if shared := sharing.trace_jit(original, fun, *args):
-            return shared
-        traced = original(lifetimes.stand_in(fun), *args)
-        for layer in current.layers:
-            layer.notice(compat.jaxpr_of(traced[0]))
+            traced = original(fun, *args)
+        elif not (traced := sharing.trace_jit(original, fun, *args)):
+            fun = lifetimes.stand_in(fun)
+            traced = original(fun, *args)
+            for layer in current.layers:
+                layer.notice(compat.jaxpr_of(traced[0]))
+        staleness.note_jit(fun, compat.jaxpr_of(traced[0]))
         return traced
 
     return trace
@@ -193,7 +197,8 @@ def _trace_jit(original: Function) -> Function:
 
 def _trace_body(original: Function) -> Function:
     def trace(fun: Any, *args: Any, **kwargs: Any) -> Any:
-        return original(lifetimes.stand_in(fun), *args, **kwargs)
+        fun = lifetimes.stand_in(fun)
+        return staleness.while_tracing(fun, original, fun, *args, **kwargs)
 
     compat.on_eviction(trace, original, lifetimes.forget)
     return trace
@@ -203,13 +208,13 @@ def _run_jit(original: Function) -> Function:
     """At the top level, JAX would compile a jitted function without binding it."""
 
     def run(traced: Any, leaves: Any, fun: Any, args: Any, kwargs: Any) -> Any:
-        if context.local.context is context.ROOT and requests.local.handler is None:
-            return original(traced, leaves, fun, args, kwargs)
-        if compat.EFFECT not in compat.jaxpr_of(traced).effects:
-            if sharing.needs_no_context(fun):
+        jaxpr = compat.jaxpr_of(traced)
+        is_plain = context.local.context is context.ROOT and requests.local.handler is None
+        if is_plain or compat.EFFECT not in jaxpr.effects:
+            if not is_plain and sharing.needs_no_context(fun):
                 return sharing.without_context(original, traced, leaves, fun, args, kwargs)
             result = original(traced, leaves, fun, args, kwargs)
-            if lifetimes.has_lasted(compat.jaxpr_of(traced)):
+            if (is_plain or lifetimes.has_lasted(jaxpr)) and not staleness.is_stale(jaxpr):
                 return result
             return compat.jit_result(traced, leaves, result[1])
         if compat.checks_special_values() and compat.is_top_level():

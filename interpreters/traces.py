@@ -24,10 +24,15 @@ def level(trace: Trace) -> Trace:
     return trace
 
 
-def encloses(outer: Trace, trace: Trace) -> bool:
-    while trace is not None and trace is not outer:
+def ancestors(trace: Trace) -> Iterator[Trace]:
+    """`trace` and all the traces that were open when it began."""
+    while trace is not None:
+        yield trace
         trace = compat.parent(trace)
-    return trace is outer
+
+
+def encloses(outer: Trace, trace: Trace) -> bool:
+    return any(link is outer for link in ancestors(trace))
 
 
 def differentiating(trace: Trace) -> list[Trace]:

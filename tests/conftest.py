@@ -37,3 +37,10 @@ def standard_promotion():
     """For libraries that mix dtypes themselves."""
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         yield
+
+
+@pytest.fixture
+def failing_callbacks():
+    """JAX remembers a callback that has raised, and would report it again at the next `effects_barrier`."""
+    yield
+    jax._src.dispatch.runtime_tokens.clear()

@@ -1,3 +1,4 @@
+import enum
 import gc
 import pickle
 import random
@@ -9,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax.sharding import AxisType
 
@@ -26,7 +28,7 @@ def bump(by=1.0):
 
 def test_it_is_a_mapping_of_arrays():
     store = fx.Store({"n": 0, "opt": {"m": XS}})
-    store["opt"]["m"] = "changing what was read out changes nothing"
+    store.copy()["opt"]["m"] = "a copy may be edited"
     store["extra"] = 1.5
     del store["n"]
     assert_same(dict(store), {"opt": {"m": XS}, "extra": 1.5})
@@ -70,14 +72,89 @@ def test_arrays_that_the_user_holds_stay_valid(size):
 
 
 @pytest.mark.parametrize("update", [lambda: add("v", 1), lambda: put("v", jnp.full(300_000, get("rate")[0]))])
-def test_large_slots_stay_where_they_are(update):
-    state = {"v": jnp.full(300_000, 0.0), "rate": jnp.ones(300_000)}
-    addresses = {name: array.unsafe_buffer_pointer() for name, array in state.items()}
-    store = fx.Store(state)
-    del state
+def test_a_large_slot_is_copied_once_and_then_updated_in_place(update):
+    rate = jnp.ones(300_000)
+    store = fx.Store({"v": jnp.full(300_000, 0.0), "rate": rate})
     step = store.jit(update)
+    step()
+    (array,) = (array for key, array in store._arrays.of.items() if key.endswith("v"))  # a read would lend it
+    address = array.unsafe_buffer_pointer()
     step(), step()
-    assert {name: store[name].unsafe_buffer_pointer() for name in store} == addresses
+    assert (store["v"].unsafe_buffer_pointer(), store["rate"] is rate) == (address, True)
+
+
+@SIZES
+def test_shards_and_key_data_that_the_user_holds_stay_valid(size):
+    sharding = jax.NamedSharding(make_mesh(), jax.P("d"))
+    keys = jax.random.split(jax.random.key(0), 4 * size)
+    store = fx.Store(jax.device_put({"v": jnp.zeros(4 * size), "keys": keys}, sharding))
+    step = store.jit(lambda: (add("v", 1), put("keys", get("keys")[::-1])))
+    step()
+    shard, data = store["v"].addressable_shards[0].data, jax.random.key_data(store["keys"])
+    step()
+    assert (shard[0], store["v"].sharding) == (1, sharding)
+    assert_same(data[0], jax.random.key_data(keys[-1]))
+
+
+def test_a_slot_in_host_memory_survives_being_read():
+    host = jax.NamedSharding(make_mesh(), jax.P(), memory_kind="pinned_host")
+    store, space = fx.Store({"v": jax.device_put(XS, host)}), jax.memory.Space
+    step = store.jit(lambda: put("v", jax.device_put(2 * jax.device_put(get("v"), space.Device), space.Host)))
+    step(), store["v"], step()
+    assert_same(np.asarray(store["v"]), 4 * XS)
+
+
+def test_names_of_slots_and_keywords_are_free():
+    name = enum.Enum("Name", {"N": "n"}, type=str).N
+    store = fx.Store({name: 0})
+    assert store.jit(lambda state, _, donated: tick(state + _ + donated, name))(state=1, _=2, donated=3) == 6
+    assert store[name] == store["n"] == 1
+
+
+def test_a_step_can_be_lowered_and_compiled_ahead_of_time():
+    store = fx.Store({"v": F(0), "rate": F(2), "idle": XS})
+    lowered = store.jit(bump).lower(F(1))
+    compiled = lowered.compile()
+    assert ("multiply" in lowered.as_text(), compiled.memory_analysis().argument_size_in_bytes) == (True, 12)
+    assert (store["v"], compiled(F(3)), compiled(F(1)), store["v"]) == (0, 6, 8, 8)
+    store["v"] = XS
+    with refused("Lower it again"):
+        compiled(F(1))
+
+
+EDITS_NOTICED_BY = {
+    "a step": lambda store: store.jit(lambda: None)(),
+    "a read": lambda store: store["opt"],
+    "a copy": lambda store: store.copy(),
+    "a save": pickle.dumps,
+    "flattening": jax.tree.leaves,
+}
+
+
+@pytest.mark.parametrize("use", EDITS_NOTICED_BY)
+@pytest.mark.parametrize("read", [lambda store: store["opt"], lambda store: next(iter(store.values()))])
+def test_an_edit_that_is_not_written_back_is_refused(read, use):
+    store = fx.Store({"opt": optax.inject_hyperparams(optax.sgd)(learning_rate=1.0).init(F(0))})
+    read(store).hyperparams["learning_rate"] = F(0.25)
+    with refused("'opt'", "store['opt'] = "):
+        EDITS_NOTICED_BY[use](store)
+    moments = store["opt"]
+    moments.hyperparams["learning_rate"] = F(0.5)
+    store["opt"] = moments
+    assert store.jit(lambda: get("opt").hyperparams["learning_rate"])() == 0.5
+
+
+def test_what_was_read_stands_for_its_slot_until_a_step_writes_it():
+    store = fx.Store({"options": {"rate": 1}, "counts": {"n": 0}})
+    step = store.jit(lambda: add("counts", {"n": get("options")["rate"]}))
+    options, counts = store["options"], store["counts"]
+    step()
+    counts["n"] = 100
+    step()
+    options["rate"] = 5
+    with refused("'options'"):
+        step()
+    assert store["counts"] == {"n": 2}
 
 
 def test_jit_options():
@@ -162,7 +239,7 @@ def test_threads_lose_no_update_and_see_whole_states():
 
 
 @pytest.mark.parametrize("callback", [False, True], ids=["fast path", "python path"])
-def test_ctrl_c_leaves_the_store_whole(callback, request):
+def test_ctrl_c_leaves_the_store_whole(callback, request, failing_callbacks):
     gc.disable()  # Python ignores an interrupt that lands in a collector callback
     request.addfinalizer(gc.enable)
     names, delays = [f"slot{i}" for i in range(30)], random.Random(0)
