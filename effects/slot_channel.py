@@ -139,7 +139,7 @@ class _SlotVisit(Visit):
                 raise request.differs()
             return values
         if isinstance(request, Set) and channel.writes:
-            cell.write(args)
+            cell.write(sharded_like(args, request.type))
         elif isinstance(request, Add) and request.shared in channel.adds:
             cell.add(request.shared, sharded_like(args, request.type))
         else:

@@ -12,7 +12,7 @@ import numpy as np
 from interpreters import compat
 from interpreters.compat import Aval
 from interpreters.errors import EffectError, refusal
-from interpreters.sharded import without_axes
+from interpreters.meshes import type_under
 
 _NUMBERS = (bool, int, float, complex)
 _LEAF = jax.tree.structure(0)
@@ -40,12 +40,9 @@ class SlotType:
         return self.tree, [(aval.shape, aval.dtype) for aval in self.avals]
 
     def here(self) -> Sequence[Aval]:
-        """The leaves' types as the current `shard_map`, if any, sees them."""
+        """The leaves' types as the current `shard_map` or `auto_axes`, if any, sees them."""
         mesh = jax.sharding.get_abstract_mesh()
-        if not mesh.manual_axes:
-            return self.avals
-        specs = [without_axes(aval.sharding.spec, mesh.manual_axes) for aval in self.avals]
-        return [a.update(sharding=jax.NamedSharding(mesh, spec)) for a, spec in zip(self.avals, specs, strict=True)]
+        return self.avals if mesh.empty else [type_under(mesh, aval) for aval in self.avals]
 
     def of_sums(self) -> "SlotType":
         """The type in which additions are summed."""
@@ -183,13 +180,17 @@ def _is_eager_without_mesh(leaf: Any) -> bool:
     return not isinstance(leaf, compat.Tracer) and jax.sharding.get_abstract_mesh().empty
 
 
+def _is_sharded(array: jax.Array) -> bool:
+    return any(compat.partitions(jax.typeof(array).sharding.spec))
+
+
 def placed_like(leaves: Sequence[Any], original: Any) -> Sequence[Any]:
     """What `sharded_like` cannot do outside `jit` and `set_mesh`, where only the old arrays know their devices."""
     if not any(map(_is_eager_without_mesh, leaves)) or original is None:
         return leaves
     return [
         jax.device_put(new, old.sharding)
-        if isinstance(old, jax.Array) and not isinstance(old, compat.Tracer) and any(jax.typeof(old).sharding.spec)
+        if isinstance(old, jax.Array) and not isinstance(old, compat.Tracer) and _is_sharded(old)
         else new
         for new, old in zip(leaves, jax.tree.leaves(original), strict=True)
     ]

@@ -1,5 +1,6 @@
 """The handler that holds the values of one `with_state` call."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -48,7 +49,8 @@ class StateHandler(Handler):
 
     def initial(self, request: SlotRequest) -> Values:
         self.read.add(request.address.name)
-        return as_leaves(self.state[request.address.name], request.type, request.address)
+        leaves = as_leaves(self.state[request.address.name], request.type, request.address)
+        return functools.reduce(lambda leaves, lanes: lanes.assume_common(leaves), self.lanes(), leaves)
 
     def answer(self, request: Request, args: Values) -> Values:
         if not isinstance(request, SlotRequest):
@@ -73,6 +75,8 @@ class StateHandler(Handler):
             if not any(map(is_narrow_float, request.type.avals)):
                 cell.write(cell.read())
         else:
+            if self.mesh.explicit_axes:  # a write under `auto_axes` comes without its sharding
+                args = sharded_like(args, self.slots.type_of(name))
             cell.write(placed_like(args, self.state.get(name)))
         return ()
 

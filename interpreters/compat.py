@@ -129,6 +129,11 @@ def axis_is_bound(name: Any) -> bool:
     return core.get_axis_env().axis_exists(name)
 
 
+def spmd_axes() -> Any:
+    """The mesh axes over which an enclosing `vmap(spmd_axis_name=...)` spreads its lanes."""
+    return core.get_axis_env().spmd_axis_names
+
+
 def checks_vma() -> bool:
     return config._check_vma.value
 
@@ -196,6 +201,11 @@ def is_inexact(aval: Aval) -> bool:
 
 def varying_axes(aval: Aval) -> frozenset[Any]:
     return aval.mat.varying
+
+
+def partitions(spec: Any) -> tuple[Any, ...]:
+    """A `PartitionSpec`'s entry for each dimension, without its reduced and unreduced axes."""
+    return spec._partitions
 
 
 def scalar_type(dtype: Any, varying: frozenset[Any]) -> Aval:

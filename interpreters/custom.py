@@ -97,7 +97,7 @@ def _backward(call: CustomCall, bwd: Function, *args: Any) -> Any:
 def _reads_behind_results(fun: Function, call: CustomCall, static: Values, dynamic: Values) -> list[Labels] | None:
     try:
         return _reads_behind(traces.trace_call(lambda *values: fun(*call.merge(static, values)), dynamic)[0])
-    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError):
+    except traces.NEEDS_VALUES:
         return None
 
 

@@ -52,8 +52,11 @@ def _index(jaxpr: Jaxpr) -> tuple[list[Eqn], dict[Any, list[int]], dict[Any, Any
 def staged_equation(bind: Callable[..., Any], args: Sequence[Any]) -> tuple[Eqn, list[Any]]:
     """Stages the call of a primitive whose body is a Python function. Gives its equation and its operands."""
     jaxpr = compat.trace_flat(bind, [jax.typeof(arg) for arg in args])
-    part, used = needed_for(jaxpr, jaxpr.eqns[-1].invars)
-    return jaxpr.eqns[-1], compat.evaluate(part, *itertools.compress(args, used))
+    *before, eqn = jaxpr.eqns
+    # Without the call itself, which would count as a source of the Refs that it takes.
+    consts = dict(zip(jaxpr.jaxpr.constvars, jaxpr.consts, strict=True))
+    part, used = needed_for(compat.with_equations(jaxpr, before, jaxpr.jaxpr.invars, [], consts), eqn.invars)
+    return eqn, compat.evaluate(part, *itertools.compress(args, used))
 
 
 def propagate(jaxpr: Jaxpr, inputs: Sequence[Labels], rule: Rule) -> list[Labels]:

@@ -81,6 +81,15 @@ class NoMutations(Handler):
         return perform(request, *args)
 
 
+class NoEffects(NoMutations):
+    """Around code that cannot be given what it reads, either."""
+
+    def answer(self, request: Request, args: Values) -> Values:
+        if request.matters_later:
+            raise refusal(f"The effect on {request} is in {self.reason}")
+        return ()
+
+
 class Opaque(Handler):
     """Around code that runs beneath the enclosing transformations, such as the rules of another library's primitive."""
 

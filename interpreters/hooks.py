@@ -128,13 +128,14 @@ def _in_bind(original: Function, *args: Any) -> Any:
 
 def _bind_shard_map(original: Function) -> Function:
     def bind(primitive: Any, trace: Any, args: Any, avals: Any, params: dict[str, Any], /) -> Any:
-        if requests.local.handler is None:
+        if requests.local.handler is None and params["check_vma"]:
             return original(primitive, trace, args, avals, params)
 
         def jax_bind(args: Any, params: dict[str, Any]) -> Any:
             trace = compat.current_trace()
             call = functools.partial(_in_bind, original, primitive, trace, args, list(map(jax.typeof, args)), params)
-            return bind_differentiated(call, args) if traces.differentiating(trace) else call()
+            is_watched = requests.local.handler is not None and traces.differentiating(trace)
+            return bind_differentiated(call, args) if is_watched else call()
 
         with compat.under_trace(trace):
             return bind_shard_map(jax_bind, args, params)

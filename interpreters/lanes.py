@@ -1,5 +1,6 @@
 """The lanes of a `vmap` and the shards of a `shard_map`, behind one interface."""
 
+import dataclasses
 from collections.abc import Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -7,7 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from . import compat
+from . import compat, context
+from .errors import EffectError
+from .markers import marker
 
 if TYPE_CHECKING:
     from .requests import Request
@@ -73,6 +76,27 @@ class VmapLanes(Lanes):
         return self.scatter(first + indices)
 
 
+@dataclasses.dataclass(frozen=True)
+class CheckedByDataflow(context.Layer):
+    """Marks the body of a `shard_map(check_vma=False)` that is staged, so that its `assert_common`s get checked."""
+
+    axes: tuple[Hashable, ...]
+
+    def view(self, path: str) -> Hashable:
+        return self
+
+
+class NeedsDataflow(EffectError):
+    """Asks the enclosing `shard_map` to start again under `CheckedByDataflow`."""
+
+    def __init__(self, axis: Hashable, request: "Request") -> None:
+        super().__init__(f"Nothing can check here that all shards give {request} the same value. Use check_vma=True.")
+        self.axis = axis
+
+
+assert_common_p, assume_common_p = marker("assert_common"), marker("assume_common")
+
+
 class NamedLanes(Lanes):
     """An axis that is bound around the handler, and so is reached by collectives."""
 
@@ -88,7 +112,18 @@ class NamedLanes(Lanes):
             return [_merge_p.bind(value, axis=self.name, common_for=request) for value in values]
         if any(map(self.varies, values)):
             raise request.differs()
-        return list(values)
+        if compat.checks_vma():
+            return list(values)
+        if not self._is_checked_by_dataflow():
+            raise NeedsDataflow(self.name, request)
+        return [assert_common_p.bind(value, axis=self.name, common_for=request) for value in values]
+
+    def assume_common(self, values: Sequence[Any]) -> Sequence[Any]:
+        """For the state that comes in. `pmap` gives each shard a copy, and cannot say that they are equal."""
+        return [assume_common_p.bind(v, axis=self.name) for v in values] if self._is_checked_by_dataflow() else values
+
+    def _is_checked_by_dataflow(self) -> bool:
+        return any(isinstance(layer, CheckedByDataflow) and self.name in layer.axes for layer in context.layers())
 
     def total(self, value: Any) -> Any:
         return lax.psum(value, self.name) if self.mesh_axes else _merge_p.bind(value, axis=self.name, common_for=None)

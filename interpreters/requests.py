@@ -6,7 +6,9 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, ClassVar, Self, TypeVar
 
-from . import compat, context, traces
+import jax
+
+from . import compat, context, meshes, traces
 from .compat import Aval, Trace
 from .errors import EffectError, check_options, refusal
 from .lanes import JACOBIAN_AXIS, Lanes, VmapLanes
@@ -151,6 +153,7 @@ class Handler:
     watches: ClassVar[bool] = False
 
     base: Trace = None
+    mesh: Any = None
     outer: "Handler | None" = None
 
     def answer(self, request: Request, args: Values) -> Values:
@@ -161,7 +164,7 @@ class Handler:
         return True
 
     def run(self, fun: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-        self.base, self.outer = compat.current_trace(), local.handler
+        self.base, self.outer, self.mesh = compat.current_trace(), local.handler, jax.sharding.get_abstract_mesh()
         try:
             return with_handler(self, fun, *args, **kwargs)
         finally:
@@ -198,7 +201,12 @@ def perform(request: Request, *args: Any) -> Values:
     if request.mutates and local.listeners:
         local.listeners -= [listener for listener in local.listeners if listener(request)]
     if handler is not None and (handler.base is trace or handler.watches):
-        return with_handler(handler.outer, handler.answer, request, args)
+        mesh = jax.sharding.get_abstract_mesh()
+        if handler.watches or mesh is handler.mesh or not meshes.differ_in_axis_types(mesh, handler.mesh):
+            return with_handler(handler.outer, handler.answer, request, args)
+        with jax.sharding.use_abstract_mesh(handler.mesh):
+            results = with_handler(handler.outer, handler.answer, request, meshes.cast(args))
+        return meshes.cast(results)
     if handler is not None and trace in traces.chain(handler.base):
         # JAX is running a rule beneath the handler's transformation.
         return (
@@ -228,9 +236,22 @@ def perform(request: Request, *args: Any) -> Values:
         return perform(request)
 
 
+def merge_lanes(request: Request, lanes: Lanes, args: Values) -> Values:
+    """Makes one request outside `lanes` for all of them."""
+    is_common = request.must_be_common(lanes.name)
+    if request.mutates and is_common and isinstance(lanes.size, int) and lanes.size == 0:
+        return ()  # there is no lane to make it
+    if not is_common and not lanes.mesh_axes.isdisjoint(compat.spmd_axes()):
+        raise refusal(
+            f"Each shard along {lanes.name!r} has its own effect on {request}, but vmap(spmd_axis_name=...) has "
+            "given those shards different lanes. Drop spmd_axis_name, or move the effect out of the shard_map."
+        )
+    return request.across(lanes, args)
+
+
 def _across_vmap(request: Request, lanes: VmapLanes, args: Values) -> Values:
     if lanes.name != JACOBIAN_AXIS:
-        return request.across(lanes, args)
+        return merge_lanes(request, lanes, args)
     if any(map(lanes.varies, args)):
         raise refusal(
             f"The value for {request} depends on a tangent under jacfwd or hessian, which compute all tangents at "

@@ -6,16 +6,22 @@ from typing import Any
 
 import jax
 
-from . import compat, traces
+from . import compat, context, requests, traces
 from .channels import Crossing, Passage, Runs, sites_of
 from .compat import Eqn, Jaxpr
 from .dataflow import NONE, Labels, needed_for, propagate, staged_equation
 from .discharge import ONCE, cross, discharge, runner
+from .guards import NoEffects
 from .hoisting import changed_by, depends_on_run, hoisted_in
-from .lanes import CheckedShards, Lanes
-from .requests import Handler, Request, Values, is_request, perform
+from .lanes import CheckedByDataflow, CheckedShards, Lanes, NeedsDataflow, assert_common_p, assume_common_p
+from .meshes import axis_names, without_axes
+from .requests import Handler, Request, Values, is_request, merge_lanes, perform
 
 _MAKE_COMMON = {"psum", "psum_invariant", "pmax", "pmin", "all_gather", "all_gather_invariant"}
+_NEEDS_VALUES = (
+    "an un-jitted shard_map whose Python needs the values of arrays, as for an if. Use lax.cond there, or move the "
+    "effect outside."
+)
 
 
 class Across(Handler):
@@ -25,7 +31,7 @@ class Across(Handler):
         self.lanes, self.owner = lanes, owner
 
     def answer(self, request: Request, args: Values) -> Values:
-        return request.across(self.lanes, args) if self.handles(request) else perform(request, *args)
+        return merge_lanes(request, self.lanes, args) if self.handles(request) else perform(request, *args)
 
     def handles(self, request: Request) -> bool:
         return self.owner is None or request.address.owner == self.owner
@@ -40,6 +46,14 @@ def across(axes: Sequence[Lanes], fun: Callable[..., Any], owner: Hashable = Non
 
 def bind_shard_map(bind: Callable[[Values, dict[str, Any]], Any], args: Values, params: dict[str, Any]) -> Any:
     """`bind` is JAX's own. The body is a Python function, so it is staged to see whether it has effects."""
+    axes = [name for name in params["mesh"].axis_names if name in params["newly_manual_axes"]]
+    # With no handler, staging is only needed if the first try says so. That try must not write to a Ref.
+    if requests.local.handler is None and not any(compat.is_ref(jax.typeof(arg)) for arg in args):
+        try:
+            return bind(args, dict(params))
+        except NeedsDataflow as need:  # there is a `with_state` inside
+            if need.axis not in axes:
+                raise
     shapes = []
 
     def staged(*args: Any) -> Values:
@@ -47,16 +61,24 @@ def bind_shard_map(bind: Callable[[Values, dict[str, Any]], Any], args: Values, 
         shapes.append(result.map(lambda _: None))
         return list(result)
 
-    eqn, operands = staged_equation(staged, args)
+    try:
+        if params["check_vma"]:
+            eqn, operands = staged_equation(staged, args)
+        else:
+            eqn, operands = context.current().within(CheckedByDataflow(tuple(axes))).run(staged_equation, staged, args)
+    except traces.NEEDS_VALUES:
+        if isinstance(traces.level(compat.current_trace()), compat.StagingTrace):
+            raise
+        return NoEffects(_NEEDS_VALUES).run(bind, args, dict(params))
+    if compat.EFFECT in eqn.effects or not params["check_vma"]:
+        _check_common(eqn.params["jaxpr"], eqn.params["in_specs"], axes)
     if compat.EFFECT in eqn.effects:
-        return shapes[0].update(_with_effects(operands, eqn.params))
+        return shapes[0].update(_with_effects(operands, eqn.params, axes))
     return shapes[0].update(list(bind(operands, eqn.primitive.get_bind_params(eqn.params))))
 
 
-def _with_effects(args: Values, params: dict[str, Any]) -> Values:
+def _with_effects(args: Values, params: dict[str, Any], axes: list[Hashable]) -> Values:
     body = params["jaxpr"]
-    axes = [name for name in params["mesh"].axis_names if name in params["newly_manual_axes"]]
-    _check_common(body, params["in_specs"], axes)
     for eqn in hoisted_in(body):
         _hoist(eqn, args, params, axes)
     return _discharge(body, args, params, axes, ONCE)
@@ -115,14 +137,6 @@ def _unshard(value: Any, axes: list[Hashable]) -> Any:
     return value if spec == sharding.spec else jax.sharding.reshard(value, sharding.update(spec=spec))
 
 
-def without_axes(spec: Any, axes: Sequence[Hashable]) -> Any:
-    return jax.P(*(tuple(name for name in _names(part) if name not in axes) or None for part in spec))
-
-
-def _names(part: Any) -> tuple[Hashable, ...]:
-    return () if part is None else tuple(part) if isinstance(part, tuple | list) else (part,)
-
-
 def _check_common(body: Jaxpr, in_specs: Sequence[Any], axes: list[Hashable]) -> None:
     """Refuses operands that differ between shards. JAX's types cannot tell under `check_vma=False`."""
 
@@ -134,12 +148,21 @@ def _check_common(body: Jaxpr, in_specs: Sequence[Any], axes: list[Hashable]) ->
                 with compat.at_source(eqn.source_info):
                     raise request.differs()
             return [frozenset(filter(request.varies_along, axes))] * len(eqn.outvars)
+        if eqn.primitive is assume_common_p:
+            return [mixed - {eqn.params["axis"]}]
+        if eqn.primitive is assert_common_p and eqn.params["axis"] in mixed:
+            with compat.at_source(eqn.source_info):
+                raise eqn.params["common_for"].differs()
         if eqn.primitive.name == "pvary":
             return operands
         if not compat.is_collective(eqn):
             return None
-        named = frozenset(_names(eqn.params.get("axis_name", eqn.params.get("axes"))))
+        named = frozenset(axis_names(eqn.params.get("axis_name", eqn.params.get("axes"))))
         common = eqn.primitive.name in _MAKE_COMMON and eqn.params.get("axis_index_groups") is None
         return [mixed - named if common else mixed | named] * len(eqn.outvars)
 
-    propagate(body, [frozenset(name for part in spec for name in _names(part)) for spec in in_specs], differing)
+    propagate(
+        body,
+        [frozenset(name for part in compat.partitions(spec) for name in axis_names(part)) for spec in in_specs],
+        differing,
+    )

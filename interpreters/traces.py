@@ -9,6 +9,13 @@ import jax
 from . import compat
 from .compat import Aval, Jaxpr, Trace
 
+#: What JAX raises when traced Python asks for the value of an array.
+NEEDS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+)
+
 
 def chain(trace: Trace) -> Iterator[Trace]:
     """`trace` and the traces that see its operations, down to the one that stages or evaluates them."""

@@ -38,11 +38,97 @@ def test_a_value_that_differs_is_refused(run, check_vma, case):
         run(f, seeded() | {"m": F(0)}, XS)
 
 
+OUTSIDE = {
+    "checked": lambda g: jax.jit(sharded(g, (P(), P("d")), (P("d"), P()))),
+    "unchecked": lambda g: sharded(g, (P(), P("d")), (P("d"), P()), check_vma=False),
+    "unchecked, of jit": lambda g: jax.jit(sharded(jax.jit(g), (P(), P("d")), (P("d"), P()), check_vma=False)),
+    "pmap": lambda g: lambda state, x: jax.pmap(g, "d", in_axes=(None, 0), out_axes=(0, None))(state, x[:, None]),
+}
+
+
+@pytest.mark.parametrize("outside", OUTSIDE)
 @pytest.mark.parametrize("case", DIFFERING)
-def test_a_value_that_differs_is_refused_with_the_shards_outside(case):
-    g = fx.with_state(lambda x: (DIFFERING[case](x), x)[1], axis_name="d")
-    with refused("'m'", "pmean"):
-        jax.jit(sharded(g, (P(), P("d")), (P("d"), P())))(seeded() | {"m": F(0)}, XS)
+def test_a_value_that_differs_is_refused_with_the_shards_outside(case, outside):
+    f = OUTSIDE[outside](fx.with_state(lambda x: (DIFFERING[case](x), x)[1], axis_name="d"))
+    for _ in range(2):
+        with refused("'m'", "pmean"):
+            f(seeded() | {"m": F(0)}, XS)
+
+
+@pytest.mark.parametrize("outside", OUTSIDE)
+def test_a_common_value_is_written_and_differentiated_with_the_shards_outside(outside):
+    g = fx.with_state(lambda x: (put("m", get("m") * lax.pmean(x[0], "d")), x)[1], axis_name="d")
+    assert jax.value_and_grad(lambda m: OUTSIDE[outside](g)({"m": m}, XS)[1]["m"])(F(2)) == (5, 2.5)
+
+
+def test_pmap_takes_copies_of_the_state_to_be_equal_and_knows_its_common_arguments():
+    g = fx.with_state(lambda x, rate: put("w", get("w") - rate * lax.pmean(x, "d")), axis_name="d")
+    assert jax.pmap(g, "d", in_axes=(0, 0, None))({"w": np.ones(4, "f4")}, XS, F(2))[1]["w"].tolist() == [-4] * 4
+
+
+def test_an_eager_shard_map_may_look_at_values_unless_it_has_effects():
+    def body(effect, x):
+        return effect(2 * x) if lax.psum(x.sum(), "d") > 0 else x
+
+    assert_same(fx.with_state(sharded(lambda x: body(jnp.negative, x)))({}, XS)[0], -2 * XS)
+    with refused("'n'", "lax.cond"):
+        fx.with_state(sharded(lambda x: body(tick, x)))({"n": 0}, XS)
+
+
+@pytest.mark.parametrize("effect, count", [(lambda: None, 0), (lambda: add("n", 1), 4)], ids=["pure", "with effects"])
+def test_a_ref_is_written_once(effect, count):
+    def f(x):
+        ref = jax.new_ref(x)
+        sharded(lambda ref: (effect(), ref.__setitem__(..., ref[...] + 1))[1], out_specs=None)(ref)
+        return ref[...]
+
+    y, state = jax.jit(fx.with_state(f))({"n": 0}, XS)
+    assert (y.tolist(), state["n"]) == ([2, 3, 4, 5], count)
+
+
+@checked
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_shards_that_hold_different_lanes_may_only_read(run, wrap, check_vma):
+    def lanes(f):
+        return jax.vmap(wrap(sharded(f, P(), P(), check_vma=check_vma)), spmd_axis_name="d")
+
+    assert_same(run(lanes(lambda x: x * get("s")), {"s": F(2)}, XS)[0], 2 * XS)
+    for effect in lambda x: add("s", x), lambda x: fx.log("s", x):
+        with refused("'s'", "spmd_axis_name"):
+            run(fx.with_logs(lanes(effect)), {"s": F(0)}, XS)
+
+
+def every_effect(x):
+    add("sum", x), put("v", get("v") * x), fx.log("x", x), tick()
+    return fx.nn.dropout(x * get("v") + get("sum"), 0.5, training=True)
+
+
+@pytest.mark.parametrize("outer", [lambda f: f, scanned], ids=["", "in scan"])
+@pytest.mark.parametrize("inner", [lambda f: f, jax.jit], ids=["", "of jit"])
+@pytest.mark.parametrize("kind", [AxisType.Explicit, AxisType.Auto])
+def test_auto_axes_and_explicit_axes_change_no_value(kind, inner, outer):
+    def program(f, state, x):
+        return jax.jit(fx.with_state(fx.with_logs(jax.value_and_grad(lambda x: outer(f)(x).sum()))))(state, x)
+
+    state = {"sum": XS, "v": XS / 4, "n": np.int32(0), "rng": np.zeros(2, "u4")}
+    want = program(every_effect, state, XS / 4)
+    with jax.set_mesh(make_mesh(kind)):
+        if kind == AxisType.Explicit:
+            f = jax.sharding.auto_axes(inner(every_effect), out_sharding=P("d"))
+        else:
+            f = jax.sharding.explicit_axes(inner(every_effect), in_sharding=(P("d"),))
+        state = jax.device_put(state, {"sum": P("d"), "v": P("d"), "n": P(), "rng": P()})
+        got = program(f, state, jax.device_put(XS / 4, P("d")))
+    assert_same(got, want)
+    assert jax.typeof(got[1]["v"]) == jax.typeof(state["v"])
+
+
+def test_a_reduced_parameter_under_shard_map():
+    with jax.set_mesh(make_mesh(AxisType.Explicit)):
+        x, w = jax.device_put(XS, P("d")), jax.device_put(F(3), P(reduced={"d"}))
+        loss = lambda x: jax.shard_map(lambda x: x * get("params/w"), out_specs=P("d"))(x).sum()
+        (value, grads), _ = jax.jit(fx.with_state(fx.value_and_grad(loss)))({"params/w": w}, x)
+        assert (value, jax.sharding.reshard(grads["params/w"], P())) == (30, 10)
 
 
 @checked

@@ -253,3 +253,10 @@ def test_a_slot_keeps_its_own_static_fields():
     for factor in 1, 1.0, True:
         kind, state = g({"m": Scale(F(1), factor)})
         assert kind is type(state["m"].factor) is type(factor)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, scanned])
+def test_no_lanes_have_no_effects(run, wrap):
+    lane = wrap(lambda x: (add("once", 1, shared=True), add("each", 1), tick(x))[2])
+    state = {"n": 0, "once": 0, "each": 0}
+    assert run(jax.vmap(lane), state, XS[:0])[1] == state
