@@ -6,7 +6,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from interpreters import context
-from interpreters.context import Block, Context
+from interpreters.blocks import Block
+from interpreters.context import Context
 from interpreters.errors import check_options, refusal
 
 P = ParamSpec("P")

@@ -3,7 +3,8 @@
 from typing import Any
 
 from interpreters import context
-from interpreters.context import Block, Context
+from interpreters.blocks import Block
+from interpreters.context import Context
 from interpreters.errors import refusal
 
 PARAMS = "params/"

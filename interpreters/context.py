@@ -4,6 +4,7 @@ A context holds no tracers, so a custom rule may keep one and run under it later
 """
 
 import threading
+import types
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 import jax
 
 from . import compat, traces
+from .errors import EffectError, refusal
 
 T = TypeVar("T")
 
@@ -53,10 +55,12 @@ _views_lock = threading.RLock()
 class Context:
     """A scope path such as `"a/b/"`, and the enclosing layers, outermost first."""
 
-    __slots__ = ("depth", "layers", "level", "parent", "path", "view")
+    __slots__ = ("depth", "held", "layers", "level", "parent", "path", "view")
 
     def __init__(self, path: str, layers: tuple[Layer, ...], parent: "Context | None") -> None:
         self.path, self.layers, self.parent = path, layers, parent
+        #: The enclosing `with` blocks that a generator or coroutine has entered.
+        self.held: tuple[OpenBlock, ...] = parent.held if parent else ()
         # The depth keeps a scope from sharing traces with its own ancestors, which a pin cannot reach.
         self.depth = 0 if parent is None else parent.depth + (path != parent.path)
         self.level = weakref.ref(traces.level(compat.current_trace()) or compat.eval_trace)
@@ -81,10 +85,10 @@ class Context:
             context = context.parent
 
     def key(self) -> Hashable:
-        if not self.path:
+        if not (self.path or self.held):
             return self.view if self.layers else None
         # A pin takes effect at the next scope entry, so a shared key must not be live in two threads.
-        return self.view, self.path if self.view.pinned else threading.get_ident()
+        return self.view, self.path if self.view.pinned else threading.get_ident(), bool(self.held)
 
     def path_at_start_of(self, trace: compat.Trace) -> str:
         """The scope in which `trace` began to stage its function."""
@@ -114,6 +118,13 @@ class NeedsContext(Exception):
 def current() -> Context:
     if local.context is None:
         raise NeedsContext
+    for block in local.context.held:
+        if block.is_abandoned and local.context is block.inside:
+            block.is_abandoned = False
+            _become(*block.outside)
+            return current()
+        if block.is_suspended():
+            raise block.refusal("would also apply to this code")
     return local.context
 
 
@@ -133,6 +144,8 @@ def run_under(context: Context | None, key: Hashable, fun: Callable[..., T], /, 
     try:
         _become(context, key)
         result = fun(*args, **kwargs)
+        if local.context is not context:
+            _check_none_left_open(previous[0])
         _become(*previous)
         return result
     except BaseException:
@@ -140,24 +153,57 @@ def run_under(context: Context | None, key: Hashable, fun: Callable[..., T], /, 
         raise
 
 
-class Block:
-    """A reusable context manager and decorator that runs code in a context derived from the current one."""
+def _check_none_left_open(outside: Context | None) -> None:
+    for block in local.context.held if local.context else ():
+        if block.is_suspended() and not (outside and block in outside.held):
+            raise block.refusal("would end together with the call or block around it")
 
-    def __init__(self, derive: Callable[[Context], Context]) -> None:
-        self._derive = derive
-        self._left: dict[int, list[tuple[Context, Hashable]]] = {}
 
-    def __enter__(self) -> None:
-        context = self._derive(current())
-        self._left.setdefault(threading.get_ident(), []).append((current(), cache_key.value))
-        _become(context, context.key())
+class OpenBlock:
+    """One entry into a `with` block that changes the context.
 
-    def __exit__(self, *error: object) -> None:
-        _become(*self._left[threading.get_ident()].pop())
+    The context belongs to a thread, and nothing tells us when a generator or coroutine is suspended. So if one holds
+    the block, each use of the context checks that it is running.
+    """
 
-    def __call__(self, fun: Callable[..., T]) -> Callable[..., T]:
-        @traces.wraps(fun)
-        def inside(*args: Any, **kwargs: Any) -> T:
-            return self._derive(current()).run(fun, *args, **kwargs)
+    def __init__(self, inside: Context, holder: types.FrameType | None) -> None:
+        self.inside, self.outside = inside, (local.context, cache_key.value)
+        self.holder, self.thread = holder, threading.get_ident()
+        #: Whether it has ended at a time when its context could not be removed, as the garbage collector may do.
+        self.is_abandoned = False
+        if holder:
+            inside.held += (self,)
+        _become(inside, inside.key())
 
-        return inside
+    def is_suspended(self) -> bool:
+        return self.holder is not None and self.holder.f_back is None
+
+    def close(self, *, failed: bool) -> None:
+        moved = self.holder and self.thread != threading.get_ident() and self.refusal("stays in its first thread")
+        self.holder = None
+        if local.context is self.inside:
+            _become(*self.outside)
+        elif self.thread == threading.get_ident() and _descends(local.context, self.inside):
+            try:
+                if not failed:
+                    _check_none_left_open(self.inside)
+            finally:
+                _become(*self.outside)
+        else:
+            self.is_abandoned = True
+        if moved and not failed:
+            raise moved
+
+    def refusal(self, problem: str) -> EffectError:
+        name = self.holder.f_code.co_qualname if self.holder else "A generator"
+        return refusal(
+            f"'{name}' has a yield or await inside a with block of fx.scope or fx.handle, and the block {problem}. "
+            "Close the block first, or use it as the decorator of that function. If the block is meant for the "
+            "caller, decorate the function with contextlib.contextmanager."
+        )
+
+
+def _descends(context: Context | None, ancestor: Context) -> bool:
+    while context is not None and context is not ancestor:
+        context = context.parent
+    return context is ancestor

@@ -182,15 +182,15 @@ def _call_custom(call: Function, original: Function) -> Function:
 
 def _trace_jit(original: Function) -> Function:
     def trace(fun: Any, *args: Any) -> Any:
-        current = context.local.context
+        current, cached_as = context.local.context, fun
         if current is context.ROOT or current is None:
             traced = original(fun, *args)
         elif not (traced := sharing.trace_jit(original, fun, *args)):
-            fun = lifetimes.stand_in(fun)
-            traced = original(fun, *args)
+            cached_as = lifetimes.stand_in(fun)
+            traced = original(cached_as, *args)
             for layer in current.layers:
                 layer.notice(compat.jaxpr_of(traced[0]))
-        staleness.note_jit(fun, compat.jaxpr_of(traced[0]))
+        staleness.note_jit(cached_as, compat.jaxpr_of(traced[0]))
         return traced
 
     return trace
@@ -198,8 +198,8 @@ def _trace_jit(original: Function) -> Function:
 
 def _trace_body(original: Function) -> Function:
     def trace(fun: Any, *args: Any, **kwargs: Any) -> Any:
-        fun = lifetimes.stand_in(fun)
-        return staleness.while_tracing(fun, original, fun, *args, **kwargs)
+        cached_as = lifetimes.stand_in(fun)
+        return staleness.while_tracing(cached_as, original, cached_as, *args, **kwargs)
 
     compat.on_eviction(trace, original, lifetimes.forget)
     return trace

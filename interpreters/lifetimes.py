@@ -23,8 +23,14 @@ class _StandIns:
 _table: dict[tuple[int, ...], _StandIns] = {}
 
 
+def _held() -> tuple[context.OpenBlock, ...]:
+    return (context.local.context or context.ROOT).held
+
+
 def _current() -> _StandIns | None:
     keepers = [keeper for layer in context.layers() for keeper in layer.keepers()]
+    if any(block.is_suspended() or block.is_abandoned for block in _held()):
+        keepers.append(_held)  # any lasting object: code outside a suspended block must not find the block's traces
     if not keepers:
         return None
     key = tuple(map(id, keepers))
@@ -52,6 +58,8 @@ def forget(fun: Function) -> None:
 
 def has_lasted(jaxpr: Any) -> bool:
     """Whether a jitted call may enter JAX's C++ cache, which would keep its executable after the clause is gone."""
+    if _held():
+        return False  # that cache would also answer the calls made while the generator is suspended
     stand_ins = _current()
     if stand_ins is None:
         return True
