@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from interpreters import compat, context, traces
+from interpreters.backward import placeholder_layers
 from interpreters.channels import Channel, Passage, Runs, Site, Visit, channel_for, only_in_rule
 from interpreters.errors import refusal
 from interpreters.lanes import Lanes
@@ -30,15 +31,18 @@ class Logs(context.Layer):
         return self.owner, self.root
 
 
+placeholder_layers.append(lambda: Logs(None))
+
+
 def locate_log(name: str) -> tuple[Address, int | None] | None:
     current = context.current()
     layer = next((layer for layer in reversed(current.layers) if isinstance(layer, Logs)), None)
     if layer is None:
         return None
+    path = current.path + name
     if name.startswith("/"):
         current.pin()
-        return Address(layer.owner, name[1:]), layer.capacity
-    path = current.path + name
+        return Address(layer.owner, name[1:], path=path, spelling=name), layer.capacity
     return Address(layer.owner, path.removeprefix(layer.root), path=path), layer.capacity
 
 
@@ -79,7 +83,7 @@ class Record(Request, name="log"):
         return self.address
 
     def relocated(self, relative: str) -> Request | None:
-        found = locate_log(relative)
+        found = locate_log(self.address.spelling or relative)
         return found and dataclasses.replace(self, address=found[0], capacity=found[1])
 
     def must_be_common(self, axis: Hashable) -> bool:

@@ -95,6 +95,24 @@ class Backward(Handler):
             yield from set(jax.sharding.get_abstract_mesh().manual_axes).difference(*varying)
 
 
+#: For each effect that serves later rules: makes a layer that keeps its requests for whatever serves them then.
+placeholder_layers: list[Callable[[], context.Layer]] = []
+
+
+def traced_before_it_runs(rule: Callable[..., T]) -> Callable[..., T]:
+    """For the rule of a `custom_gradient`, which JAX traces in the forward pass and replays in the backward one."""
+
+    @traces.wraps(rule)
+    def trace(*args: Any) -> T:
+        current = context.current()
+        layers = [make() for make in placeholder_layers]
+        missing = [layer for layer in layers if type(layer) not in map(type, current.layers)]
+        # Any handler turns on the hooks that make the rule's constructs pure.
+        return current.within(*missing).run(Handler().run, rule, *args)
+
+    return trace
+
+
 class _Local(threading.local):
     #: The trace in which the innermost backward pass runs. Any `vmap` above it was part of the forward pass.
     backward_trace: Trace = None

@@ -5,10 +5,12 @@ import functools
 import os
 import sys
 import traceback
+import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.interpreters.partial_eval
 import jax.numpy as jnp
 from jax._src import (
     ad_checkpoint,
@@ -20,6 +22,7 @@ from jax._src import (
     dispatch,
     dtypes,
     effects,
+    hijax,
     named_sharding,
     pjit,
     shard_map,
@@ -86,7 +89,9 @@ TRACE_BODIES = [(pe, "trace_to_jaxpr"), (ad_checkpoint, "_trace_to_jaxpr")]
 LOWER = (stages.Traced, "lower")
 COMPILE = (stages.Lowered, "compile")
 COMPILE_PRIMITIVE = (dispatch, "xla_primitive_callable")
+CALL_HIJAX = (vars(hijax).get("HiPrim") or vars(hijax)["VJPHiPrimitive"], "__call__")
 INTERNAL_VMAP = (api, "vmap")
+PARTIAL_EVAL = (jax.interpreters.partial_eval, "trace_to_jaxpr_nounits")  # where older versions of Flax find it
 LINEARIZE = (ad, "linearize")
 BACKWARD_PASS = (ad, "backward_pass3")
 MASKING_BATCHERS = (conditionals.cond_p, loops.while_p)
@@ -484,6 +489,34 @@ def is_plain_custom_function(custom: Any) -> bool:
     return not any(getattr(custom, name, None) for name in ("with_logs", "with_accums", "remat_rules"))
 
 
+def hides_its_rules(custom: Any) -> bool:
+    """Whether a custom function becomes a `hijax` primitive, whose rules we cannot guard as it is batched."""
+    return getattr(custom, "generic_batching", False)
+
+
+#: The methods through which JAX runs a `hijax` primitive.
+HIJAX_RULES = (
+    *("expand", "staging", "batch", "batch_dim_rule", "dce", "remat"),
+    *("jvp", "lin", "linearized", "transpose", "vjp_fwd", "vjp_bwd"),
+)
+
+
+def around_gradient_rule(fwd: Any, wrap: Callable[[Any], Any]) -> Any:
+    """If `fwd` is the forward rule of a `jax.custom_gradient`, a copy that applies `wrap` to the user's rule."""
+    code = getattr(fwd, "__code__", None)
+    if code is None or code.co_qualname != "custom_gradient.<locals>.fwd":
+        return fwd
+    cells = dict(zip(code.co_freevars, fwd.__closure__, strict=True))
+    fun = cells["fun"].cell_contents
+
+    def with_wrapped_rule(*args: Any, **kwargs: Any) -> Any:
+        result, rule = fun(*args, **kwargs)
+        return result, wrap(rule)
+
+    cells["fun"] = types.CellType(with_wrapped_rule)
+    return types.FunctionType(code, fwd.__globals__, closure=tuple(cells.values()))
+
+
 def is_array_library_rule(custom: Any) -> bool:
     """Whether a custom function is JAX's own, such as `relu`, and not a user's that borrows its name."""
     code = getattr(custom.fun, "__code__", None) or getattr(getattr(custom.fun, "_fun", None), "__code__", None)
@@ -495,9 +528,20 @@ def is_array_library_rule(custom: Any) -> bool:
 # What only the Python stack, or a label, can tell
 
 
-def is_probe(trace: Trace) -> bool:
+def is_flax_trial(trace: Trace) -> bool:
     """Whether this is Flax's trial trace of a scan body, whose live equations it then evaluates."""
     return _traced_for(trace) == "flax scan"
+
+
+def flax_trial_by_staging(fun: Any, inputs: Sequence[Any]) -> Any:
+    """What `PARTIAL_EVAL` gives Flax for its trial, found by staging. None if `fun` is not that trial."""
+    if fun.debug_info.traced_for != "flax scan":
+        return None
+    jaxpr, _, consts = pe.trace_to_jaxpr_dynamic(fun.with_unknown_names(), [value.get_aval() for value in inputs])
+    live, used = pe.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    if any(used):
+        return None, [pe.PartialVal.unknown(var.aval) for var in live.outvars], None
+    return None, list(map(pe.PartialVal.known, core.eval_jaxpr(live, consts))), None
 
 
 def is_closure_conversion(trace: Trace) -> bool:

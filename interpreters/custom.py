@@ -13,7 +13,7 @@ import jax
 from jax import lax
 
 from . import compat, context, requests, traces
-from .backward import Recorder
+from .backward import Recorder, traced_before_it_runs
 from .channels import Crossing, Passage, Runs, first_request, unsupported
 from .compat import Eqn, Jaxpr
 from .custom_call import CustomCall, Function, clone, like, positional
@@ -21,6 +21,7 @@ from .dataflow import NONE, Labels, propagate
 from .discharge import cross
 from .forbidden import forbid_derivative, hidden_from_rule, zero_tangent
 from .forward import AtCallSite
+from .guards import RuleLimits
 from .hoisting import hoist
 from .requests import Values, is_request, request_of
 
@@ -39,6 +40,11 @@ def call_custom_derivative(jax_call: Function, custom: Any, args: Values, kwargs
         return jax_call(custom, *args, **kwargs)
     args = resolved
     call, fun, trace = CustomCall(custom.nondiff_argnums, args), custom.fun, compat.current_trace()
+    if compat.hides_its_rules(custom):
+        call.limits.append(RuleLimits("a custom_vjp with generic_batching", recomputed=False, unmasked=True))
+    if not is_jvp and (fwd := compat.around_gradient_rule(custom.fwd, traced_before_it_runs)) is not custom.fwd:
+        custom = clone(custom)
+        custom.fwd = fwd
     static, dynamic = call.split(args)
     leaves = jax.tree.leaves(dynamic)
     handled = call.context.handles_requests

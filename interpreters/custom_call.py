@@ -44,15 +44,20 @@ class CustomCall:
         context.current().pin()
         return self.context.run(Late().run, self._limited(fun, forward=True), *args)
 
-    def run_backward(self, fun: Function, seen: Seen, cotangents: Any, *args: Any) -> Any:
-        ambient, fun = context.current(), _traced_later(fun)
+    def for_later_rule(self) -> context.Context:
+        """The call's context, but with the logs of the code that is running now."""
+        ambient = context.current()
         if ambient is self.context is context.ROOT:
-            return fun(*args)
+            return ambient
         ambient.pin()
         layers = [layer for layer in self.context.layers if not layer.serves_later_rules]
         layers += [layer for layer in ambient.layers if layer.serves_later_rules]
         restored = context.Context(self.context.path, tuple(layers), self.context)
         restored.pin()
+        return restored
+
+    def run_backward(self, fun: Function, seen: Seen, cotangents: Any, *args: Any) -> Any:
+        restored, fun = self.for_later_rule(), _traced_later(fun)
         if not restored.handles_requests:
             return restored.run(fun, *args)
         return restored.run(Backward(seen, cotangents).run, self._limited(fun, forward=False), *args)

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import io_callback
 
 from . import (
     backward,
@@ -16,6 +17,7 @@ from . import (
     equinox_loops,
     guards,
     lifetimes,
+    opaque_calls,
     requests,
     sharing,
     staleness,
@@ -46,6 +48,7 @@ def _hooks() -> list[tuple[Any, Any, Callable[[Function], Function]]]:
         (jax.custom_jvp, "__call__", derivative),
         (jax.custom_vjp, "__call__", derivative),
         (jax.custom_batching.custom_vmap, "__call__", functools.partial(_call_custom, call_custom_vmap)),
+        (*compat.CALL_HIJAX, opaque_calls.call_hijax),
         (*compat.TRACE_JIT, _trace_jit),
         (*compat.RUN_JIT, _run_jit),
         *((*target, _trace_body) for target in compat.TRACE_BODIES),
@@ -53,6 +56,7 @@ def _hooks() -> list[tuple[Any, Any, Callable[[Function], Function]]]:
         (*compat.COMPILE, staleness.compile),
         (*compat.COMPILE_PRIMITIVE, _compile_primitive),
         (*compat.INTERNAL_VMAP, _vmap),
+        (*compat.PARTIAL_EVAL, _partial_eval),
         (*compat.LINEARIZE, _linearize),
         (*compat.BACKWARD_PASS, _backward_pass),
         *((compat.batching_rules, primitive, _batch_masking) for primitive in compat.MASKING_BATCHERS),
@@ -64,6 +68,7 @@ def _public_functions() -> list[tuple[Function, Wrapper]]:
         (compat.eval_context, _eval_context),
         (jax.make_jaxpr, capture.make_jaxpr),
         (jax.lax.custom_root, capture.custom_root),
+        *((function, opaque_calls.callback) for function in (jax.pure_callback, io_callback, jax.debug.callback)),
     ]
 
 
@@ -269,6 +274,16 @@ def _eval_context(original: Function) -> Function:
             requests.local.handler = handler
 
     return eval_context
+
+
+def _partial_eval(original: Function) -> Function:
+    """Under partial evaluation every read would be unknown, so no initializer in a Flax scan could read a slot."""
+
+    def partial_eval(fun: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        trial = requests.local.handler and compat.flax_trial_by_staging(fun, inputs)
+        return trial or original(fun, inputs, *args, **kwargs)
+
+    return partial_eval
 
 
 def _linearize(original: Function) -> Function:

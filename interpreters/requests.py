@@ -11,6 +11,7 @@ import jax
 from . import compat, context, meshes, traces
 from .compat import Aval, Trace
 from .errors import EffectError, check_options, refusal
+from .flax_scan import trial_of
 from .lanes import JACOBIAN_AXIS, Lanes, VmapLanes
 from .tangents import Tangents
 
@@ -100,12 +101,16 @@ class Request:
         """Raises if a backward rule may not make this request."""
 
     def staged(self, trace: Trace, args: Values) -> Values:
-        if compat.is_probe(trace) and (self.mutates or self.hoisted):
-            return ()
         path, start = self.address.path, context.current().path_at_start_of(trace)
         relative = path[len(start) :] if path is not None and path.startswith(start) else None
         params = {"request": self, "relative": relative}
-        return compat.stage(trace, self.primitive, args, self.results(), params, pure=compat.is_probe(trace))
+        if (trial := trial_of(trace)) is None:
+            return compat.stage(trace, self.primitive, args, self.results(), params, pure=False)
+        if self.mutates:
+            trial.changed.add(self.address)
+        if self.mutates or self.hoisted:
+            return ()
+        return compat.stage(trace, self.primitive, args, self.results(), params | {"trial": trial}, pure=True)
 
     def unanswered(self) -> Values:
         raise refusal(
@@ -122,11 +127,13 @@ def _primitive(name: str) -> Any:
 
     def replay(trace: Trace, args: Values, _: Any, params: dict[str, Any]) -> Values:
         with compat.under_trace(trace):
+            if "trial" in params:
+                params["trial"].check(params["request"].address)
             request = request_of(params)
             return [] if request is None else list(perform(request, *args))
 
     primitive.def_bind_with_trace(replay)
-    primitive.def_effectful_abstract_eval(lambda *_, request, relative: (request.results(), {compat.EFFECT}))
+    primitive.def_effectful_abstract_eval(lambda *_, request, **__: (request.results(), {compat.EFFECT}))
 
     def lower(lowering: Any, *_: Any, request: Request, relative: str | None) -> Values:
         with compat.at_source(lowering):

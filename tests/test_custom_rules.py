@@ -272,3 +272,26 @@ BODIES = {
 def test_a_body_may_close_over_the_differentiated_argument_of_a_custom_function(run, body):
     double = with_backward(lambda k: (add("n", 1), 2 * k)[1], lambda g: 3 * g)
     assert run(grad(lambda k: BODIES[body](lambda: double(k))), {"n": 0}, F(1)) == (3, {"n": 1})
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jit, scanned])
+@pytest.mark.parametrize("name, logged_as", [("g", "a/g"), ("/g", "g")])
+def test_custom_gradient_logs_to_the_with_logs_of_the_backward_pass(wrap, name, logged_as):
+    @fx.scope("a")
+    @jax.custom_gradient
+    def watch(x):
+        return x, wrap(lambda g: (fx.log(name, g), g)[1])
+
+    _, pull = jax.vjp(watch, F(1))
+    assert pull(F(2)) == (2,)
+    assert fx.with_logs(pull)(F(2))[1][logged_as].tolist() == [2] * (3 if wrap is scanned else 1)
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="new in JAX 0.12")
+def test_a_rule_with_generic_batching_has_no_effects_in_lanes_that_skip_it(run):
+    f = jax.custom_vjp(lambda x: x)
+    f.defvjp(lambda x: (x, None), lambda _, g: (add("n", 1), (g,))[1], generic_batching=True)
+    branch = lambda x: lax.cond(x > 3, f, jnp.sin, x)
+    assert run(grad(branch), {"n": 0}, F(4))[1] == {"n": 1}
+    with refused("'n'", "generic_batching"):
+        run(grad(lambda xs: vmap(branch)(xs).sum()), {"n": 0}, XS)

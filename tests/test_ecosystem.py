@@ -188,3 +188,13 @@ def test_export_with_a_symbolic_batch():
     batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b"), F)
     exported = jax.export.export(g)({"s": F(0)}, batch)
     assert exported.call({"s": F(0)}, XS)[1] == {"s": 30}
+
+
+def test_an_initializer_in_a_flax_scan_may_read_but_not_draw(run):
+    def kernels(initializer):
+        model = nn.RNN(nn.GRUCell(2, kernel_init=lambda _, shape, dtype: initializer(shape).astype(dtype)))
+        return model.init(jax.random.key(1), jnp.ones((1, 3, 2), F))["params"]["cell"]["ir"]["kernel"]
+
+    assert run(lambda: kernels(lambda shape: jnp.full(shape, get("w"))), {"w": F(3)})[0].tolist() == [[3, 3]] * 2
+    with refused("'rng'", "initializer"):
+        run(lambda: kernels(lambda shape: jax.random.normal(fx.next_key(), shape)), {"rng": jax.random.key(0)})
