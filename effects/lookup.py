@@ -15,7 +15,7 @@ from interpreters.requests import Address
 
 from .patterns import Pattern, matches
 from .read_copies import ReadCopies
-from .scopes import PARAMS, NameRoot, relative_to, root_of
+from .scopes import PARAMS, AbsoluteScope, NameRoot, relative_to, root_of
 from .slot_types import SlotType, not_arrays, type_of
 
 RNG = "rng"
@@ -164,17 +164,24 @@ def locate(name: str, prefix: str = "", *, full: bool = False) -> Place:
         name, prefix = name.removeprefix(PARAMS), PARAMS
     path = (root_of(current) if full else current.path) + name
     around: list[Stack] = []
+    is_absolute, skips_stack = rooted, False
     for layer in reversed(current.layers):
-        if isinstance(layer, Stack):
+        if isinstance(layer, AbsoluteScope):
+            is_absolute |= not full
+        elif isinstance(layer, Stack) and is_absolute:
+            skips_stack = True
+        elif isinstance(layer, Stack):
             around.insert(0, layer)
         elif isinstance(layer, Slots) and layer.owns(
             slot := prefix + (name[1:] if rooted else path[len(layer.root) :])
         ):
-            axes = [] if rooted else [(stack, stack.axis_of(slot, layer)) for stack in around]
-            stacks = [(stack, axis) for stack, axis in axes if axis is not None]
+            stacks = [(stack, axis) for stack in around if (axis := stack.axis_of(slot, layer)) is not None]
             numbers = tuple((stack.number, axis) for stack, axis in stacks)
-            spelling = ROOTED if rooted else prefix
-            return Place(Address(layer.owner, slot, numbers, None if rooted or full else path, spelling), layer, stacks)
+            if skips_stack and not rooted:
+                current.pin()  # its address will not move with the scope
+            fixed = rooted or skips_stack
+            spelling = ROOTED if fixed and not stacks else prefix
+            return Place(Address(layer.owner, slot, numbers, None if fixed or full else path, spelling), layer, stacks)
     raise refusal(
         f"Nothing handles the slot '{prefix}{name.removeprefix('/')}'. Call this code inside fx.with_state, and if "
         "that has only=, let the pattern match or put another with_state around it."

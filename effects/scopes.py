@@ -1,5 +1,6 @@
 """Scopes, which prefix the names of slots and logs."""
 
+from collections.abc import Hashable
 from typing import Any
 
 from interpreters import context
@@ -14,6 +15,13 @@ class NameRoot(context.Layer):
     """A layer to whose scope the names of slots are relative."""
 
     root: str
+
+
+class AbsoluteScope(context.Layer):
+    """A scope whose name starts with "/". Its slots are shared by the `fx.vmap`s and `fx.scan`s around it."""
+
+    def view(self, path: str) -> Hashable:
+        return AbsoluteScope
 
 
 def check_name(name: Any, kind: str) -> str:
@@ -38,7 +46,7 @@ def scope(name: str) -> Block:
     def derive(current: Context) -> Context:
         root = root_of(current)
         path = (root + name[1:] if name.startswith("/") else current.path + name) + "/"
-        inner = Context(path, current.layers, current)
+        inner = Context(path, current.layers + (AbsoluteScope(),) * name.startswith("/"), current)
         # In both cases, two relative names can be one slot here and two slots in another scope.
         if name.startswith("/") or path.startswith(PARAMS, len(root)):
             inner.pin()

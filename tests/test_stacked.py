@@ -128,3 +128,22 @@ def test_refusals(mapped, f, axes, words):
 def test_a_branch_of_one_lane_writes_only_that_lane(run):
     f = fx.vmap(lambda x: lax.cond(x > 2, lambda: put("v", x), lambda: None), state_axes={"v": 0})
     assert run(f, {"v": 0 * XS}, XS)[1]["v"].tolist() == [0, 0, 3, 4]
+
+
+@pytest.mark.parametrize("outer", ["", "model/"])
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_an_absolute_scope_is_shared_but_may_stack_its_own(outer, wrap):
+    block = wrap(lambda x: x * fx.param("w", F(2)))
+
+    def step(x, _):
+        with fx.scope("/tied"):
+            x = fx.scope("b")(block)(fx.scope("a")(block)(x))
+            x = fx.scan(lambda x, _: (block(x), None), x, length=2, state_axes={"params/w": 0})[0]
+        return block(x), None
+
+    model = lambda x: fx.scan(step, x, length=3, state_axes={"params/*": 0})[0]
+    g = fx.with_state(fx.scope(outer[:-1])(model) if outer else model)
+    state = g.init(None, F(1))
+    shapes = {"params/tied/a/w": (), "params/tied/b/w": (), "params/tied/w": (2,), f"params/{outer}w": (3,)}
+    assert jax.tree.map(np.shape, state) == shapes
+    assert g(state | {"params/tied/b/w": F(0.5)}, F(1))[0] == 8**3
