@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from interpreters import compat, traces
@@ -32,8 +33,13 @@ class Recipe(NamedTuple):
 @dataclasses.dataclass(frozen=True, repr=False)
 class Declare(SlotRequest, name="declare_state"):
     recipe: Recipe
+    #: False in a branch or loop that may never run, in which case a later `init` of the slot would be the first.
+    is_certain: bool = True
 
     hoisted = True
+
+    def uncertain(self) -> "Declare":
+        return dataclasses.replace(self, is_certain=False)
 
     def group(self) -> Hashable:
         return Declare, self.address
@@ -146,9 +152,19 @@ def _closing_over(make: Callable[..., Values], values: Values, random: bool) -> 
 
     def with_constants(key: Any, *operands: Any) -> Values:
         remaining = iter(operands)
-        return make(key, *(next(remaining) if value is None else value for value in constants))
+        sources = [next(remaining) if value is None else value for value in constants]
+        return _unshared(make(key, *sources), sources)
 
     return Recipe(with_constants, random), [value for value in values if isinstance(value, compat.Tracer)]
+
+
+def _unshared(leaves: Values, sources: Values) -> Values:
+    """Copies the leaves that are another slot's array or the user's, since donating a state deletes its arrays."""
+    seen, owned = set(map(id, sources)), []
+    for leaf in leaves:
+        owned.append(jnp.copy(leaf) if id(leaf) in seen else leaf)
+        seen.add(id(leaf))
+    return owned
 
 
 def _traced(init: Callable[[Any], Any], place: Place, holder: NewSlots) -> tuple[SlotType, Recipe, Values]:

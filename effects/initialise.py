@@ -1,7 +1,9 @@
 """`.init`: traces a function, then evaluates only what its initial values need."""
 
 import dataclasses
+import functools
 import hashlib
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -66,6 +68,9 @@ class _Tracing(StateHandler):
     def __init__(self, slots: NewSlots) -> None:
         super().__init__(slots, {})
         self.created: dict[str, Values] = {}
+        #: The slots whose every `init` so far may never run, and the later initial values that could count instead.
+        self.undecided: set[str] = set()
+        self.rivals: list[tuple[str, Values]] = []
 
     def lanes(self) -> list[NamedLanes]:
         return [NamedLanes(name) for name in self.slots.axis_names or () if compat.axis_is_bound(name)]
@@ -86,10 +91,13 @@ class _Tracing(StateHandler):
             cell.write([leaf.astype(aval.dtype) for leaf, aval in pairs])
         if not isinstance(request, Declare):
             return super().answer(request, args)
-        if name not in self.created:
+        if name not in self.created or name in self.undecided:
             address = dataclasses.replace(request.address, path=None)
-            self.created[name] = _Create(address, request.type, request.recipe).staged(self.base, args)
-            self.cells.setdefault(name, Cell(self.created[name], {}))
+            leaves = _Create(address, request.type, request.recipe).staged(self.base, args)
+            if self.created.setdefault(name, leaves) is not leaves:
+                self.rivals.append((name, leaves))
+            (self.undecided.discard if request.is_certain else self.undecided.add)(name)
+            self.cells.setdefault(name, Cell(leaves, {}))
         return ()
 
     def initial_state(self) -> dict[str, Any]:
@@ -142,17 +150,46 @@ def initialise(f: Callable[..., Any], options: Options, key: Any, args: Any, kwa
     key = None if key is None else _typed_key(key)
     slots = NewSlots(options, compat.abstract(jax.eval_shape(jax.random.key, 0) if key is None else key))
 
-    def run(*args: Any, **kwargs: Any) -> dict[str, Any]:
+    def run(*args: Any, **kwargs: Any) -> Any:
         handler = _Tracing(slots)
         handler.call(f, *args, **kwargs)
-        return handler.initial_state()
+        return handler.initial_state(), [{name: leaves} for name, leaves in handler.rivals]
 
     jaxpr, tree, arrays = _without_logs().run(trace_on_arrays, run, args, kwargs)
-    part, used = needed_for(jaxpr, jaxpr.jaxpr.outvars)
-    inputs = [array for array, needed in zip(arrays, used, strict=True) if needed]
-    if any(isinstance(array, jax.ShapeDtypeStruct) for array in inputs):
-        raise _needs_data(jaxpr, tree, arrays)
-    return jax.tree.unflatten(tree, map(jnp.asarray, _Creating(key).run(compat.evaluate, part, *inputs)))
+    state, rivals = jax.tree.unflatten(tree, jaxpr.jaxpr.outvars)
+
+    def value_of(outvars: Any, key: Any) -> list[Any]:
+        part, used = needed_for(jaxpr, jax.tree.leaves(outvars))
+        inputs = list(itertools.compress(arrays, used))
+        if any(isinstance(array, jax.ShapeDtypeStruct) for array in inputs):
+            raise _needs_data(jaxpr, outvars, arrays)
+        return _Creating(key).run(compat.evaluate, part, *inputs)
+
+    for rival in rivals:
+        (name,) = rival
+        if not _same_value(*(functools.partial(value_of, slot) for slot in ({name: state[name]}, rival)), key):
+            raise refusal(
+                f"'{name}' has two different inits, and the first is in a branch or loop that may never run. Give "
+                "both the same init, or declare the slot before that construct."
+            )
+    return jax.tree.unflatten(jax.tree.structure(state), map(jnp.asarray, value_of(state, key)))
+
+
+def _same_value(first: Callable[[Any], Values], second: Callable[[Any], Values], key: Any) -> bool:
+    """Equal programs need not be run, which matters for large weights. Others are compared by their results."""
+    a, b = (jax.make_jaxpr(make)(key) for make in (first, second))
+    if str(a) == str(b) and all(map(_equal, a.consts, b.consts)):
+        return True
+    with compat.under_trace(compat.eval_trace):
+        any_key = None if key is None else jax.random.key(0, impl=jax.random.key_impl(key))
+        is_concrete = not any(map(traces.is_traced, [*a.consts, *b.consts]))
+        return is_concrete and all(map(_equal, first(any_key), second(any_key)))
+
+
+def _equal(a: Any, b: Any) -> bool:
+    if a is b or traces.is_traced(a) or traces.is_traced(b):
+        return a is b
+    return np.array_equal(*(jax.random.key_data(x) if compat.is_key(x) else x for x in (a, b)), equal_nan=True)
 
 
 def _without_logs() -> context.Context:
@@ -161,10 +198,10 @@ def _without_logs() -> context.Context:
     return context.Context(current.path, layers, current)
 
 
-def _needs_data(jaxpr: Jaxpr, tree: Any, arrays: list[Any]) -> Exception:
+def _needs_data(jaxpr: Jaxpr, state: dict[str, Any], arrays: list[Any]) -> Exception:
     def needs_data(outvars: Any) -> bool:
         used = needed_for(jaxpr, jax.tree.leaves(outvars))[1]
         return any(needed and isinstance(a, jax.ShapeDtypeStruct) for a, needed in zip(arrays, used, strict=True))
 
-    name = next(name for name, outvars in jax.tree.unflatten(tree, jaxpr.jaxpr.outvars).items() if needs_data(outvars))
+    name = next(name for name, outvars in state.items() if needs_data(outvars))
     return refusal(f"The init of '{name}' depends on the data in an argument. Pass an array, not a ShapeDtypeStruct.")

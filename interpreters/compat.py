@@ -38,7 +38,7 @@ from jax._src.interpreters import partial_eval as pe
 from jax._src.lax import lax as lax_internal
 from jax._src.lax.control_flow import conditionals, loops
 from jax._src.random.core import default_prng_impl
-from jax._src.state.types import AbstractRef
+from jax._src.state.types import AbstractRef, AccumEffect, WriteEffect
 
 # JAX changes these classes between versions, so they are left untyped.
 Trace = Any
@@ -360,6 +360,10 @@ def with_equations(
 def evaluate(jaxpr: Jaxpr, *args: Any, keep_lines: bool = True) -> list[Any]:
     jaxpr = closed(jaxpr)
     return core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *args, propagate_source_info=keep_lines)
+
+
+def writes_refs(jaxpr: Jaxpr) -> bool:
+    return any(isinstance(effect, WriteEffect | AccumEffect) for effect in jaxpr.effects)
 
 
 def linearized_jaxpr(result: Sequence[Any]) -> Jaxpr:

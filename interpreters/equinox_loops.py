@@ -72,7 +72,7 @@ def _within_carry(buffers: Function | None) -> Function | None:
 
 def _discharge(crossing: Crossing, bodies: list[Jaxpr], loop: Callable[[Values, Values], Any]) -> Any:
     for body in bodies:
-        hoist(body, [None] * len(body.in_avals))
+        hoist(body, [None] * len(body.in_avals), certain=False)
     given, carries = crossing.enter()
     with jax.disable_jit(False):
         result, carries, outputs = sealed(crossing, loop, given, carries)

@@ -19,8 +19,8 @@ class Trial:
     def check(self, address: Hashable) -> None:
         if address in self.changed:
             raise refusal(
-                f"An initializer inside Flax's nn.scan or nn.RNN uses {address}, which the loop also changes, as a draw "
-                "of a key does. Flax runs it outside the loop. Use the key that the initializer is given."
+                f"An initializer inside Flax's nn.scan or nn.RNN uses {address}, which the loop also changes, as a "
+                "draw of a key does. Flax runs it outside the loop. Use the key that the initializer is given."
             )
 
 

@@ -30,6 +30,8 @@ def operands_of(eqn: Eqn, body: Jaxpr, known: Sequence[Any], changing: set[Any])
         return ()
     part, used = needed_for(body, eqn.invars)
     inputs = [value for value, needed in zip(known, used, strict=True) if needed]
+    if compat.writes_refs(body) and any(compat.is_ref(var.aval) for var in (*part.jaxpr.invars, *part.jaxpr.constvars)):
+        return None
     if any(value is None for value in inputs) or any(site.request.address in changing for site in sites_of([part])):
         return None
     return compat.evaluate(part, *inputs)
@@ -39,7 +41,9 @@ def changed_by(bodies: Sequence[Jaxpr]) -> set[Any]:
     return {site.request.address for site in sites_of(bodies) if site.request.mutates}
 
 
-def hoist(body: Jaxpr, known: Values, *, strict: bool = True, known_at: dict[Any, Values] | None = None) -> None:
+def hoist(
+    body: Jaxpr, known: Values, *, certain: bool = True, strict: bool = True, known_at: dict[Any, Values] | None = None
+) -> None:
     """Makes the hoisted requests of `body`, whose inputs are `known`, or None where they change between runs."""
     eqns = hoisted_in(body)
     changing = changed_by([body]) if eqns else set()
@@ -48,7 +52,7 @@ def hoist(body: Jaxpr, known: Values, *, strict: bool = True, known_at: dict[Any
             request = request_of(eqn.params)
             operands = operands_of(eqn, body, (known_at or {}).get(eqn.params["request"].address, known), changing)
             if request is not None and operands is not None:
-                perform(request, *operands)
+                perform(request if certain else request.uncertain(), *operands)
             elif request is not None and strict:
                 raise depends_on_run(request)
 
@@ -60,7 +64,12 @@ def hoist_branches(branches: Sequence[Jaxpr], operands: Sequence[Any]) -> None:
     )
     constants = [None if isinstance(value, compat.Tracer) else value for value in operands]
     for branch in branches:
-        hoist(branch, operands, known_at={address: constants for address, count in counts.items() if count > 1})
+        hoist(
+            branch,
+            operands,
+            certain=False,
+            known_at={address: constants for address, count in counts.items() if count > 1},
+        )
 
 
 class HoistedChannel(Channel):

@@ -36,7 +36,7 @@ def scan(primitive: Any, args: Values, params: Params) -> Values:
     if steps and hoisted_in(body):
         steps.over_steps(lambda xs: hoist(body, [*consts, *[None] * count, *xs]), xs)
     else:
-        hoist(body, [*consts, *[None] * (count + len(xs))])
+        hoist(body, [*consts, *[None] * (count + len(xs))], certain=length != 0)
 
     # What belongs to one step crosses it as it would cross a call, and is scanned over like `xs` and `ys`.
     sites = sites_of([body])
@@ -73,7 +73,7 @@ def while_loop(primitive: Any, args: Values, params: Params) -> Values:
     if compat.jit_is_disabled():
         _check_not_begun_in_python(params, [*args[:tested], *args[start:]], test_mutates)
     hoist(test, [*args[:tested], *unknown])
-    hoist(body, [*args[tested:start], *unknown])
+    hoist(body, [*args[tested:start], *unknown], certain=False)
     # A test with effects cannot return them, so it moves to the end of the body and the loop carries its verdict.
     verdict = compat.evaluate(test, *args[:tested], *args[start:]) if test_mutates else []
 

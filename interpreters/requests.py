@@ -71,6 +71,10 @@ class Request:
         """The same request made from the current scope, or None if it does nothing here."""
         return self
 
+    def uncertain(self) -> Self:
+        """A hoisted request as it is made for a body that may never run."""
+        return self
+
     def group(self) -> Hashable:
         """Requests with equal groups share a channel."""
         return self

@@ -161,3 +161,53 @@ def test_no_device_builds_a_whole_sharded_parameter(optimised):
 def test_an_array_is_taken_as_it_was_when_it_was_given():
     array = np.ones(1, "f4")
     assert init(lambda: (get("v", init=array), array.fill(9))) == {"v": 1}
+
+
+UNCERTAIN = {
+    "branches": lambda first, second: lax.cond(get("p", init=True), second, first),
+    "a branch, then the rest": lambda first, second: (lax.cond(get("p", init=False), first, lambda: None), second()),
+    "a loop, then the rest": lambda first, second: (lax.while_loop(lambda _: False, lambda _: first(), None), second()),
+}
+
+
+def declaring(value):
+    return lambda: (get("a", init=value()), None)[1]
+
+
+@pytest.mark.parametrize("case", UNCERTAIN)
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_an_init_that_may_never_run_must_agree_with_the_next(case, wrap):
+    def initial(first, second, before=lambda: None):
+        g = fx.with_state(lambda: (before(), UNCERTAIN[case](declaring(first), declaring(second))))
+        return wrap(g.init)(KEY)["a"]
+
+    normal = lambda scale: lambda: lambda key: scale * jax.random.normal(key, dtype=F)
+    assert initial(lambda: F(0), lambda: jnp.zeros((), F)) == 0
+    assert initial(normal(1), normal(1)) == init(declaring(normal(1)))["a"]
+    assert initial(lambda: 1, lambda: 2, before=declaring(lambda: 3)) == 3
+    for first, second in (lambda: F(1), lambda: F(2)), (normal(1), normal(2)), (lambda: XS, lambda: -XS):
+        with refused("'a'", "two different inits"):
+            initial(first, second)
+
+
+def test_a_fresh_state_shares_no_array_and_so_can_be_donated():
+    mine = jnp.ones(3)
+
+    def f():
+        w = fx.param("w", mine)
+        get("average", init=w), get("target", init=lambda _: w)
+        get("pair", init=lambda key: [jax.random.normal(key)] * 2)
+        fx.set_state("params/w", w + 1)
+
+    g = fx.with_state(f)
+    assert jax.jit(g, donate_argnums=0)(g.init(KEY))[1]["average"].tolist() == mine.tolist()
+
+
+def test_an_init_in_a_loop_may_read_a_ref_only_if_the_loop_does_not_write_it():
+    def f(write):
+        ref = jax.new_ref(F(2))
+        scanned(lambda x: (write and ref.__setitem__(..., ref[...] + 1), x * get("w", init=ref[...]))[1])(F(1))
+
+    assert init(f, False) == {"w": 2}
+    with refused("'w'", "depends on what a loop"):
+        init(f, True)
