@@ -11,9 +11,11 @@ from .contenders import OURS
 from .networks import eager, start_up, steps, tracing
 from .other_effects import other_effects
 from .scaling import footprint, scaling
+from .solvers import solvers
 
 SECTIONS = {
-    section.__name__: section for section in (steps, tracing, start_up, eager, other_effects, scaling, footprint)
+    section.__name__: section
+    for section in (steps, tracing, start_up, eager, other_effects, solvers, scaling, footprint)
 }
 
 

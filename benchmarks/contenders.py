@@ -72,7 +72,7 @@ def layer_by_hand(params, stats, x, training):
     mean, var = stats["mean"], stats["var"]
     if training:
         mean = x.mean(0)
-        var = jnp.maximum(0.0, jnp.square(x).mean(0) - jnp.square(mean))
+        var = jnp.square(x - mean).mean(0)
         stats = {name: MOMENTUM * stats[name] + (1 - MOMENTUM) * new for name, new in [("mean", mean), ("var", var)]}
     return jax.nn.relu((x - mean) * (jax.lax.rsqrt(var + 1e-5) * params["scale"]) + params["bias"]), stats
 
@@ -139,7 +139,9 @@ class LinenNetwork(linen.Module):
     @linen.compact
     def __call__(self, x, training):
         for width in self.widths[1:]:
-            x = jax.nn.relu(linen.BatchNorm(not training, momentum=MOMENTUM)(linen.Dense(width)(x)))
+            x = jax.nn.relu(
+                linen.BatchNorm(not training, momentum=MOMENTUM, use_fast_variance=False)(linen.Dense(width)(x))
+            )
         return x
 
 
@@ -157,7 +159,9 @@ class Linen(Contender):
 class NnxNetwork(nnx.Module):
     def __init__(self, widths, rngs):
         self.linears = nnx.List(nnx.Linear(m, n, rngs=rngs) for m, n in itertools.pairwise(widths))
-        self.norms = nnx.List(nnx.BatchNorm(n, momentum=MOMENTUM, rngs=rngs) for n in widths[1:])
+        self.norms = nnx.List(
+            nnx.BatchNorm(n, momentum=MOMENTUM, use_fast_variance=False, rngs=rngs) for n in widths[1:]
+        )
 
     def __call__(self, x, training):
         for linear, norm in zip(self.linears, self.norms, strict=True):

@@ -5,6 +5,7 @@ import runpy
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
+import diffrax
 import jax
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
@@ -121,6 +122,46 @@ def test_inside_a_solver(example):
     jax.effects_barrier()
     assert found["state"]["evaluations"] == len(times)
     assert_same(found["visited"]["t"], np.array(times), rtol=1e-2)
+
+
+def heun_by_hand(field, y, controller):
+    """Diffrax's adaptive Heun method as a masked scan, with the count and the kinetic sum in its carry."""
+    order = 2
+    t1, state = controller.init(None, 0.0, 1.0, y, 0.1, None, None, order)
+
+    def attempt(carry, _):
+        t0, t1, y, state, count, kinetic = carry
+        first = field(y)
+        second = field(y + (t1 - t0) * first)
+        new, error = y + (t1 - t0) * (first + second) / 2, (t1 - t0) * (first - second) / 2
+        keep, start, end, _, state, _ = controller.adapt_step_size(t0, t1, y, new, None, error, order, state)
+        costs = count + 2, kinetic + jnp.sum(first**2 + second**2)
+        advanced = start, jnp.minimum(end, 1.0), jnp.where(keep, new, y), state, *costs
+        return jax.tree.map(lambda a, b: jnp.where(t0 < 1, a, b), advanced, carry), None
+
+    _, _, y, _, count, kinetic = jax.lax.scan(attempt, (0.0, t1, y, state, 0, 0.0), length=40)[0]
+    return y, count, kinetic
+
+
+def test_neural_ode(example):
+    found = example("neural_ode")
+    starts, targets, state = found["starts"], found["targets"], found["store"].copy()
+    assert found["losses"][-1] < found["losses"][0] / 5
+    (value, grads), new = jax.jit(fx.with_state(fx.value_and_grad(found["loss"])))(state, starts, targets)
+    draw_mask = lambda _: fx.nn.dropout(jnp.ones(found["WIDTH"]), found["DROPOUT"], training=True)
+    masks, _ = fx.with_state(jax.vmap(draw_mask))(state, starts)
+
+    def by_hand(params):
+        def solve(y0, mask):
+            field = lambda y: (mask * jnp.tanh(y @ params["params/inner"])) @ params["params/outer"]
+            return heun_by_hand(field, y0, diffrax.PIDController(rtol=1e-3, atol=1e-3))
+
+        ends, counts, kinetic = jax.vmap(solve)(starts, masks)
+        return jnp.mean((ends - targets) ** 2) + found["PENALTY"] * jnp.mean(kinetic / counts), counts
+
+    (want, counts), slopes = jax.jit(jax.value_and_grad(by_hand, has_aux=True))(fx.split(state, "params/*")[0])
+    assert new["evaluations"].tolist() == counts.tolist() and len(set(counts.tolist())) > 3
+    assert_same((value, grads), (want, slopes), rtol=1e-3, atol=1e-5)
 
 
 def test_gradient_norms(example):
