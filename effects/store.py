@@ -17,6 +17,9 @@ from .slot_types import as_leaves, checked_type_of, type_of
 from .stateful import with_state
 from .steps import LARGE, Key, Layout, Plan, Replan, Step, keys_of
 
+#: No slot has this name, so it can stand for the set of names.
+_NAMES = ""
+
 
 class Store(MutableMapping[str, Any]):
     """A mutable mapping of slots, which the steps made by `jit` update in place. It is a pytree of its slots.
@@ -140,16 +143,31 @@ class Store(MutableMapping[str, Any]):
     def _read(self, names: Iterable[str], *, watch: bool) -> dict[str, Any]:
         with self._lock:
             self._open(names)
-            values, is_tracing = {}, not self._is_traced and staleness.is_tracing()
+            values = {}
+            self._note_traced(names)
             for name in names:
                 if (slot := self._slots[name]) is None:
                     values[name] = self._unchecked[name]
                 else:
                     leaves = self._arrays.lend(slot[1])
                     values[name] = self._copies.read(name, slot[0], leaves) if watch else slot[0].unflatten(leaves)
-                if is_tracing:
-                    self._readings.setdefault(name, staleness.Reading(f"'{name}' in a Store")).bake_in()
             return values
+
+    def _note_traced(self, names: Iterable[str]) -> None:
+        """If JAX is tracing, makes the trace depend on these slots, or on their absence."""
+        if not self._is_traced and staleness.is_tracing():
+            with self._lock:
+                for name in names:
+                    what = "the names" if name == _NAMES else f"'{name}'"
+                    self._readings.setdefault(name, staleness.Reading(f"{what} in a Store")).bake_in()
+
+    def _names(self) -> list[str]:
+        self._note_traced([_NAMES])
+        return list(self._slots)
+
+    def _read_all(self, *, watch: bool) -> dict[str, Any]:
+        with self._lock:
+            return self._read(self._names(), watch=watch)
 
     def __getitem__(self, name: str) -> Any:
         return self._read([name], watch=True)[name]
@@ -167,7 +185,7 @@ class Store(MutableMapping[str, Any]):
             self._open(())
             if self._layout is None or (name, kind) not in self._layout:
                 self._forget(name)
-            self._expire([name])
+            self._expire([name] if name in self._slots else [name, _NAMES])
             self._copies.written(name, value)
             self._arrays.put(keys, leaves)
             self._slots[name] = kind.tree, keys
@@ -177,7 +195,7 @@ class Store(MutableMapping[str, Any]):
         with self._lock:
             self._open(())
             self._forget(name)
-            self._expire([name])
+            self._expire([name, _NAMES])
             self._copies.of.pop(name, None)
             del self._slots[name]
 
@@ -194,23 +212,25 @@ class Store(MutableMapping[str, Any]):
         self._arrays.remove((self._slots.get(name) or (None, ()))[1])
 
     def __iter__(self) -> Iterator[str]:
-        return iter(list(self._slots))
+        return iter(self._names())
 
     def __len__(self) -> int:
+        self._note_traced([_NAMES])
         return len(self._slots)
 
     def __contains__(self, name: object) -> bool:
+        self._note_traced([_NAMES])
         return name in self._slots
 
     def copy(self) -> dict[str, Any]:
         """All slots as of one moment, even while other threads take steps. The result is yours to edit."""
-        return self._read(self._slots, watch=False)
+        return self._read_all(watch=False)
 
     def items(self) -> Any:
-        return self._read(self._slots, watch=True).items()
+        return self._read_all(watch=True).items()
 
     def values(self) -> Any:
-        return self._read(self._slots, watch=True).values()
+        return self._read_all(watch=True).values()
 
     def __reduce__(self) -> Any:
         return Store, (self.copy(),)

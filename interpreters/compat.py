@@ -93,6 +93,7 @@ CALL_HIJAX = (vars(hijax).get("HiPrim") or vars(hijax)["VJPHiPrimitive"], "__cal
 INTERNAL_VMAP = (api, "vmap")
 PARTIAL_EVAL = (jax.interpreters.partial_eval, "trace_to_jaxpr_nounits")  # where older versions of Flax find it
 LINEARIZE = (ad, "linearize")
+TRANSPOSE_RULE = (ad, "get_primitive_transpose")
 BACKWARD_PASS = (ad, "backward_pass3")
 MASKING_BATCHERS = (conditionals.cond_p, loops.while_p)
 batching_rules: Any = batching.fancy_primitive_batchers
@@ -101,6 +102,10 @@ batching_rules: Any = batching.fancy_primitive_batchers
 _UNSUPPORTED_OPTIONS = [
     getattr(config, name) for name in ("remat3", "custom_vjp3", "custom_jvp3", "scan3") if hasattr(config, name)
 ]
+_EVICTABLE_TRACES = (
+    *("jit", "scan", "while_cond", "while_body", "fori_loop", "cond", "switch", "checkpoint / remat", "shard_map"),
+    *("custom_jvp fun", "custom_vjp fun", "with_state"),
+)
 _LIBRARIES = ("diffrax", "equinox", "flax", "haiku", "jaxtyping", "lineax", "optax", "optimistix")
 _ARRAY_MODULES = tuple(
     f"jax._src.{name}"
@@ -548,9 +553,13 @@ def flax_trial_by_staging(fun: Any, inputs: Sequence[Any]) -> Any:
     return None, list(map(pe.PartialVal.known, core.eval_jaxpr(live, consts))), None
 
 
-def is_closure_conversion(trace: Trace) -> bool:
-    """Whether this is the trace of `jax.closure_convert`, which has a cache of its own."""
-    return _traced_for(trace) == "closure_convert"
+def may_be_cached_elsewhere(trace: Trace) -> bool:
+    """Whether JAX may keep this trace where `evict_traces` cannot reach, as `closure_convert` and `reduce` do."""
+    return isinstance(trace, StagingTrace) and _traced_for(trace) not in _EVICTABLE_TRACES
+
+
+def is_lowering_rule(trace: Trace) -> bool:
+    return _traced_for(trace) == "lower_fun"
 
 
 def _traced_for(trace: Trace) -> str | None:

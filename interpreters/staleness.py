@@ -40,7 +40,7 @@ class Reading:
 
     def bake_in(self) -> None:
         """Notes that all the functions being traced depend on this."""
-        self.is_out_of_reach |= None in _local.tracing or _is_converting_closure()
+        self.is_out_of_reach |= None in _local.tracing or _is_cached_elsewhere()
         for fun in filter(None, _local.tracing):
             self.functions.add(fun)
             _readings.setdefault(fun, set()).add(self)
@@ -57,11 +57,11 @@ class Reading:
 
 
 def is_tracing() -> bool:
-    return bool(_local.tracing) or _is_converting_closure()
+    return bool(_local.tracing) or _is_cached_elsewhere()
 
 
-def _is_converting_closure() -> bool:
-    return any(map(compat.is_closure_conversion, traces.ancestors(compat.current_trace())))
+def _is_cached_elsewhere() -> bool:
+    return any(map(compat.may_be_cached_elsewhere, traces.ancestors(compat.current_trace())))
 
 
 def while_tracing(fun: Function | None, trace: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:

@@ -80,6 +80,11 @@ def in_one_body(read):
     return lambda x: lax.scan(body, x, length=1)[0]
 
 
+def in_one_reducer(read):
+    reducer = lambda a, b: jnp.maximum(jnp.maximum(a, b), float(read(None)))
+    return lambda x: lax.reduce(jnp.stack([x, x]), x, reducer, (0,))
+
+
 CLOSURES = {
     "jit": jax.jit,
     "filter_jit": eqx.filter_jit,
@@ -89,6 +94,7 @@ CLOSURES = {
     "cond": lambda read: lambda x: lax.cond(x < 1, read, jnp.sin, x),
     "checkpoint": jax.checkpoint,
     "closure_convert": lambda read: lambda x: jax.closure_convert(read, x)[0](x),
+    "reduce": in_one_reducer,
     "a backward rule": read_in_rule,
     "under a handler": lambda read: fx.handle({fx.operation(abs): read})(jax.jit(read)),
     "another store's step": lambda read: fx.Store({"v": F(0)}).jit(lambda x: (put("v", read(x)), get("v"))[1]),
@@ -104,6 +110,13 @@ def test_a_function_that_closes_over_it_sees_each_change(closure):
     assert f(F(0)) == 2
     store["w"] = F(7)
     assert f(F(0)) == 7
+
+
+@pytest.mark.parametrize("ask", [len, lambda s: sum(s.values()), lambda s: 1 + ("b" in s), lambda s: 1 + s.get("b", 0)])
+def test_a_function_that_closes_over_it_sees_slots_come_and_go(ask):
+    store = fx.Store({"a": 1})
+    f = jax.jit(lambda: ask(store))
+    assert (f(), store.update(b=1), f(), store.pop("b"), f()) == (1, None, 2, 1, 1)
 
 
 def test_only_the_functions_that_read_a_changed_slot_are_compiled_again():
