@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
+import jax
 from jax import lax
 
 from interpreters import compat
@@ -101,7 +102,14 @@ class Get(SlotRequest, name="get_state"):
                 rows = zip(memory.written, dots, self.type.avals, strict=True)
                 memory.written = [_add_tangent(old, dot, aval) for old, dot, aval in rows]
         memory.added = []
-        return [tangents.join(primal, dot) for primal, dot in zip(perform(self), memory.written, strict=True)]
+        pairs = list(zip(perform(self), memory.written, strict=True))
+        if any(dot is not None and _shards_of(dot) - _shards_of(primal) for primal, dot in pairs):
+            raise self.differs()  # the `shard_map` would say so too, but only after JAX had failed on the types
+        return [tangents.join(primal, dot) for primal, dot in pairs]
+
+
+def _shards_of(value: Any) -> frozenset[Hashable]:
+    return compat.varying_axes(jax.typeof(value))
 
 
 def _add_tangent(old: Any, dot: Any, aval: Aval) -> Any:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from . import compat, context
+from . import compat, context, traces
 from .errors import EffectError
 from .markers import marker
 
@@ -129,7 +129,9 @@ class NamedLanes(Lanes):
         return lax.psum(value, self.name) if self.mesh_axes else _merge_p.bind(value, axis=self.name, common_for=None)
 
     def gather(self, value: Any) -> Any:
-        return lax.all_gather(value, self.name, to="invarying" if compat.checks_vma() else "varying")
+        if not compat.checks_vma():
+            return lax.all_gather(value, self.name)
+        return lax.all_gather(traces.vary(value, self.mesh_axes), self.name, to="invarying")
 
     def numbered(self, first: Any) -> Any:
         return first + lax.axis_index(self.name).astype(first.dtype)

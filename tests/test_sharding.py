@@ -38,6 +38,12 @@ def test_a_value_that_differs_is_refused(run, check_vma, case):
         run(f, seeded() | {"m": F(0)}, XS)
 
 
+def test_a_value_that_differs_is_refused_before_its_derivative_is_taken(run):
+    f = sharded(jax.jit(jax.grad(lambda x: (put("m", x[0]), x[0] * get("m"))[1])))
+    with refused("'m'", "pmean"):
+        run(f, {"m": F(0)}, XS)
+
+
 OUTSIDE = {
     "checked": lambda g: jax.jit(sharded(g, (P(), P("d")), (P("d"), P()))),
     "unchecked": lambda g: sharded(g, (P(), P("d")), (P("d"), P()), check_vma=False),
@@ -135,6 +141,12 @@ def test_a_reduced_parameter_under_shard_map():
 def test_a_read_sees_the_additions_of_all_shards(run, check_vma):
     f = sharded(lambda x: (add("s", x[0]), x * get("s"))[1], check_vma=check_vma)
     assert_same(run(jax.grad(lambda x: f(x).sum()), {"s": F(1)}, XS), (np.full(4, 21), {"s": 11}))
+
+
+@checked
+def test_each_shard_logs_a_common_value(check_vma):
+    f = sharded(lambda x: (fx.log("one", F(1)), x)[1], check_vma=check_vma)
+    assert fx.with_logs(f)(XS)[1]["one"].tolist() == [1] * 4
 
 
 def test_pmap(run):

@@ -72,7 +72,9 @@ def _blocks(at):
     kinds += ["custom_jvp"] + ["custom_vjp"] * ("f" not in at.derivatives)
     if not at.checks_vma:  # Equinox's own loops fail that check
         kinds += ["bounded while"] + ["lax while"] * ("r" not in at.derivatives)
-        kinds += ["checkpointed while", "checkpointed scan"] * ("f" not in at.derivatives)
+        # Equinox itself can take one reverse derivative of these, and none across a shard_map.
+        has_derivative = at.derivatives == "r" and not at.sharded
+        kinds += ["checkpointed while", "checkpointed scan"] * (has_derivative or not at.derivatives)
     return kinds
 
 
