@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar
 
-from interpreters import context
+from interpreters import compat, context, traces
 from interpreters.blocks import Block
 from interpreters.context import Context
 from interpreters.errors import check_options, refusal
@@ -33,6 +33,8 @@ class _Identity:
 
 
 class _Clauses(context.Layer):
+    replaces_calls = True
+
     def __init__(self, clauses: dict["Operation[..., Any]", Callable[..., Any]]) -> None:
         self.clauses = clauses
         self.identities = frozenset((_Identity(op), _Identity(clause)) for op, clause in clauses.items())
@@ -49,7 +51,7 @@ class Operation(Generic[P, R]):
 
     def __init__(self, default: Callable[P, R]) -> None:
         functools.update_wrapper(self, default, updated=())
-        self._default = default
+        self._default, self._has_been_handled = default, False
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         current = context.current()
@@ -59,6 +61,11 @@ class Operation(Generic[P, R]):
                 inner = (layer for layer in current.layers[depth:] if not isinstance(layer, _Clauses))
                 outside = Context(current.path, (*current.layers[:depth], *inner), current)
                 return outside.run(layer.clauses[self], *args, **kwargs)
+        if self._has_been_handled and any(map(compat.is_lowering_rule, traces.ancestors(compat.current_trace()))):
+            raise refusal(
+                f"{self} is called in the lowering rule of a primitive, which cannot know the handlers around the "
+                "primitive's call. Call it outside, and pass the result in."
+            )
         return self._default(*args, **kwargs)
 
     def __repr__(self) -> str:
@@ -91,6 +98,7 @@ def handle(clauses: Mapping[Any, Callable[..., Any]]) -> Block:
             raise refusal(f"handle has a clause for '{name}', which is no operation. Decorate it with @fx.operation.")
         if not callable(clause):
             raise refusal(f"The clause for '{name}' must be a function, such as lambda: value. Got {clause!r}.")
+        op._has_been_handled = True
     check_options("'handle'")
     layer = _Clauses(dict(clauses))
     return Block(lambda current: current.within(layer))

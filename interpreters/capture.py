@@ -152,13 +152,22 @@ def custom_root(original: Function) -> Function:
     return capturing
 
 
+def _may_use_context() -> bool:
+    return requests.local.handler is not None or any(layer.replaces_calls for layer in context.layers())
+
+
+def _uses_context(converted: Any) -> bool:
+    """Whether Python that has been closure-converted could mean something else when it is run later."""
+    return any(layer.replaces_calls for layer in context.layers()) or compat.EFFECT in converted.jaxpr.effects
+
+
 def equinox_closure_convert(original: Function) -> Function:
-    """Equinox takes a function without a closure to be constant. Lineax would give its slots a gradient of zero."""
+    """Equinox does not trace a function without a closure. Lineax would give its slots a gradient of zero."""
 
     def convert(fn: Any, *args: Any, **kwargs: Any) -> Any:
-        if requests.local.handler is not None and inspect.isfunction(fn) and fn.__closure__ is None:
+        if _may_use_context() and inspect.isfunction(fn) and fn.__closure__ is None:
             converted = original(lambda *args, **kwargs: fn(*args, **kwargs), *args, **kwargs)
-            if compat.EFFECT in converted.jaxpr.effects:
+            if _uses_context(converted):
                 return converted
         return original(fn, *args, **kwargs)
 
@@ -170,10 +179,10 @@ def lineax_operator(original: Function) -> Function:
 
     def __init__(*args: Any, **kwargs: Any) -> None:
         call = inspect.signature(original).bind(*args, **kwargs)
-        if requests.local.handler is not None and not call.arguments.get("closure_convert", True):
+        if _may_use_context() and not call.arguments.get("closure_convert", True):
             original(**call.arguments | {"closure_convert": True})
-            jaxpr = getattr(call.arguments["self"].fn, "jaxpr", None)
-            if jaxpr is not None and compat.EFFECT in jaxpr.effects:
+            converted = call.arguments["self"].fn
+            if hasattr(converted, "jaxpr") and _uses_context(converted):
                 return
         original(*args, **kwargs)
 

@@ -222,5 +222,6 @@ def only_in_rule(request: Request) -> EffectError:
     return refusal(
         f"A derivative rule has an effect on {request} that its custom_jvp or custom_vjp function lacks, and JAX "
         "runs the rule too late to put that effect in order. Give the function and its rule the same effects, for "
-        "instance by calling the function from the rule."
+        "instance by calling the function from the rule. If they are a solver's, choose an adjoint that "
+        "differentiates through its steps, such as RecursiveCheckpointAdjoint."
     )

@@ -26,6 +26,8 @@ class Layer:
     owner: Hashable = None
     #: Whether it serves the backward rules that run under it, wherever their forward call was made.
     serves_later_rules = False
+    #: Whether it changes what Python calls do, which leaves no equation behind to tell of it.
+    replaces_calls = False
 
     def view(self, path: str) -> Hashable:
         """All that code in the scope `path` can learn from this layer. Equal views share traces."""

@@ -53,16 +53,20 @@ class _Called(BaseException):
     """Stops a loop at the first call of its body."""
 
 
-def _body_arguments(loop: Callable[[Function], Any]) -> tuple[Any, tuple[compat.Aval, ...]] | None:
-    """The structure and types of what `loop` passes to its body, buffers included. None if it never calls it."""
+def _body_arguments(loop: Function, *operands: Any) -> tuple[Any, tuple[compat.Aval, ...]] | None:
+    """The structure and types of what `loop(body, *operands)` passes to its body. None if it never calls it."""
     found = []
 
     def body(*args: Any) -> Any:
         found.append(traces.flat_types(args)[1:])
         raise _Called
 
-    with contextlib.suppress(_Called), jax.disable_jit(False):
-        compat.trace_flat(lambda: jax.tree.leaves(loop(body)), [])
+    def until_called(*operands: Any) -> None:
+        with contextlib.suppress(_Called):
+            loop(body, *operands)
+
+    with jax.disable_jit(False):
+        traces.trace_call(until_called, operands)
     return found[0] if found else None
 
 
@@ -86,7 +90,7 @@ def while_loop(original: Function) -> Function:
             return original(cond_fun, body_fun, init_val, **options)
         if options.get("kind") in ("lax", "bounded") and _runs_in_python():
             return _python_while_loop(original, cond_fun, body_fun, init_val, options)
-        types = _body_arguments(lambda body: original(lambda _: True, body, init_val, **options))
+        types = _body_arguments(functools.partial(original, lambda _: True, **options), init_val)
         if types is None:
             return original(cond_fun, body_fun, init_val, **options)
         limits = RuleLimits("a loop of Equinox", recomputed=options["kind"] == "checkpointed", unmasked=True)
@@ -140,15 +144,15 @@ def _python_while_loop(original: Function, test: Function, body: Function, init:
 
 def scan(original: Function) -> Function:
     def with_effects(f: Function, init: Any, xs: Any, length: int | None = None, **options: Any) -> Any:
-        loop_with = functools.partial(original, xs=xs, length=length, **options)
+        loop_with = functools.partial(original, length=length, **options)
         is_ours = requests.local.handler is not None and options.get("kind") != "lax"  # that kind is `lax.scan`
-        types = _body_arguments(lambda body: loop_with(body, init)) if is_ours else None
+        types = _body_arguments(loop_with, init, xs) if is_ours else None
         if types is None:
-            return loop_with(f, init)
+            return loop_with(f, init, xs)
         body = _Traced(f, RuleLimits("a loop of Equinox", recomputed=True, unmasked=False))
         jaxpr = body.trace(*types)
         if compat.EFFECT not in jaxpr.effects:
-            return loop_with(body, init)
+            return loop_with(body, init, xs)
         steps = len(jax.tree.leaves(xs)[0]) if length is None else length
         crossing = cross([jaxpr], Passage(Runs.REPEATEDLY, steps))
 
@@ -158,7 +162,7 @@ def scan(original: Function) -> Function:
                 return (value, carries), (y, outputs)
 
             buffers = _within_carry(options.get("buffers"))
-            (value, last), (ys, outputs) = loop_with(step, (init, carries), buffers=buffers)
+            (value, last), (ys, outputs) = loop_with(step, (init, carries), xs, buffers=buffers)
             return (value, ys), last, outputs
 
         return _discharge(crossing, [jaxpr], loop)

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.experimental import io_callback
+from jax.experimental.custom_partitioning import custom_partitioning
 
 from . import (
     backward,
@@ -49,6 +50,7 @@ def _hooks() -> list[tuple[Any, Any, Callable[[Function], Function]]]:
         (jax.custom_vjp, "__call__", derivative),
         (jax.custom_batching.custom_vmap, "__call__", functools.partial(_call_custom, call_custom_vmap)),
         (*compat.CALL_HIJAX, opaque_calls.call_hijax),
+        (custom_partitioning, "__call__", opaque_calls.call_custom_partitioning),
         (*compat.TRACE_JIT, _trace_jit),
         (*compat.RUN_JIT, _run_jit),
         *((*target, _trace_body) for target in compat.TRACE_BODIES),
@@ -58,6 +60,7 @@ def _hooks() -> list[tuple[Any, Any, Callable[[Function], Function]]]:
         (*compat.INTERNAL_VMAP, _vmap),
         (*compat.PARTIAL_EVAL, _partial_eval),
         (*compat.LINEARIZE, _linearize),
+        (*compat.TRANSPOSE_RULE, opaque_calls.transpose_rule),
         (*compat.BACKWARD_PASS, _backward_pass),
         *((compat.batching_rules, primitive, _batch_masking) for primitive in compat.MASKING_BATCHERS),
     ]
@@ -67,6 +70,7 @@ def _public_functions() -> list[tuple[Function, Wrapper]]:
     return [
         (compat.eval_context, _eval_context),
         (jax.make_jaxpr, capture.make_jaxpr),
+        (jax.custom_derivatives.linear_call, opaque_calls.linear_call),
         (jax.lax.custom_root, capture.custom_root),
         *((function, opaque_calls.callback) for function in (jax.pure_callback, io_callback, jax.debug.callback)),
     ]

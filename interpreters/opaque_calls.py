@@ -1,6 +1,6 @@
-"""Python that JAX keeps and runs later, outside the program's order: callbacks and the rules of `hijax` primitives.
+"""Python that JAX keeps and runs later, outside the program's order: callbacks and the rules of users' primitives.
 
-It sees the scope and the clauses of the call that made it. State, keys and logs are out of its reach.
+State, keys and logs are out of its reach. Callbacks and `hijax` rules see the scope and the clauses of their call.
 """
 
 import copy
@@ -38,15 +38,43 @@ class _Callback:
         return isinstance(other, _Callback) and self.key == other.key
 
 
+def _in_this_context(fun: Any) -> Any:
+    is_needless = context.local.context is context.ROOT or not callable(fun) or _is_jaxs_own(fun)
+    return fun if is_needless else _Callback(fun)
+
+
 def callback(original: Function) -> Function:
     """For `pure_callback`, `io_callback` and `debug.callback`."""
 
     def call(callback: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if context.local.context is not context.ROOT and callable(callback) and not _is_jaxs_own(callback):
-            callback = _Callback(callback)
-        return original(callback, *args, **kwargs)
+        return original(_in_this_context(callback), *args, **kwargs)
 
     return call
+
+
+def linear_call(original: Function) -> Function:
+    def call(fun: Function, fun_transpose: Function, *args: Any, **kwargs: Any) -> Any:
+        return original(fun, _in_this_context(fun_transpose), *args, **kwargs)
+
+    return call
+
+
+def call_custom_partitioning(original: Function) -> Function:
+    """The function for one shard is traced while XLA compiles."""
+
+    def __call__(custom: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if context.local.context is context.ROOT or custom.partition is None:
+            return original(custom, *args, **kwargs)
+        twin, wrap = copy.copy(custom), _in_this_context(_in_this_context)
+
+        def partition(*args: Any) -> Any:
+            mesh, per_shard, *shardings = custom.partition(*args)
+            return mesh, wrap(per_shard), *shardings
+
+        twin.partition = partition
+        return original(twin, *args, **kwargs)
+
+    return __call__
 
 
 def call_hijax(original: Function) -> Function:
@@ -64,3 +92,16 @@ def call_hijax(original: Function) -> Function:
         return original(twin, *args)
 
     return __call__
+
+
+def transpose_rule(original: Function) -> Function:
+    """Another library's transpose rule may evaluate a jaxpr of the forward pass again, as Lineax's does."""
+
+    def rule_of(primitive: Any) -> Function:
+        rule = original(primitive)
+        if requests.local.handler is None or not compat.is_foreign(primitive):
+            return rule
+        guard = NoEffects(f"the transpose rule of '{primitive.name}'. Pass values in and out as usual.")
+        return functools.partial(context.current().within(requests.Recomputing()).run, guard.run, rule)
+
+    return rule_of

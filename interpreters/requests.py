@@ -151,9 +151,18 @@ def is_request(eqn: compat.Eqn) -> bool:
     return isinstance(eqn.params.get("request"), Request)
 
 
+class Recomputing(context.Layer):
+    """Marks code that evaluates a jaxpr only to get its values again. Its changes have already happened."""
+
+    def view(self, path: str) -> Hashable:
+        return Recomputing
+
+
 def request_of(params: dict[str, Any]) -> Request | None:
     """The request that a staged equation makes in the current scope."""
     request, relative = params["request"], params["relative"]
+    if request.mutates and any(isinstance(layer, Recomputing) for layer in context.layers()):
+        return None
     return request if relative is None else request.relocated(relative)
 
 

@@ -139,6 +139,12 @@ def test_python_runs_once_and_a_pure_loop_keeps_its_jaxpr(kind):
 
 
 @REVERSIBLE
+def test_no_tracer_leaks(run, kind):
+    with jax.checking_leaks():
+        assert run(jax.grad(lambda w: loop(kind, lambda x: tick(x * w), w, 2)), {"n": 0}, F(2)) == (12, {"n": 2})
+
+
+@REVERSIBLE
 def test_a_backward_rule_runs_once_for_each_step_and_never_for_a_finished_lane(run, kind):
     f = functools.partial(loop, kind, tap(lambda _: add("n", 1)))
     assert run(jax.grad(f), {"n": 0}, F(1), 5)[1] == {"n": 5}
@@ -189,6 +195,23 @@ def test_diffrax_counts_each_lanes_own_evaluations_under_grad(adjoint):
     slopes, state = jax.jit(fx.with_state(lanes))({"n": np.zeros(2, "i4")}, rates)
     assert state["n"].tolist() == [evaluations(functools.partial(solve, rate=rate)) for rate in rates]
     assert_same(slopes, -2 * np.exp(-rates), atol=1e-3)
+
+
+def test_an_implicit_solver_counts_only_its_forward_pass():
+    solve = lambda count, rate: decay(lambda: rate, F(2), diffrax.Kvaerno3(), count)
+    counted = fx.scope("a")(functools.partial(solve, lambda: add("n", 1)))
+    state = jax.jit(fx.with_state(jax.grad(counted)))({"n": 0, "a/n": 0}, F(0.5))[1]
+    assert state == {"n": 0, "a/n": evaluations(functools.partial(solve, rate=F(0.5)))}
+
+
+def test_an_implicit_derivative_stays_in_its_scope():
+    def solve(shift):
+        cost = lambda y, shift: (add("n", 1), jnp.cosh(y - shift))[1]
+        return optx.minimise(cost, optx.BFGS(1e-4, 1e-4), F(0), shift, throw=False).value
+
+    slope, state = fx.with_state(jax.grad(fx.scope("a")(solve)))({"n": 0, "a/n": 0}, F(2))
+    assert_same(slope, F(1), atol=1e-3)
+    assert state["n"] == 0 < state["a/n"]
 
 
 def test_optimistix_counts_each_lanes_own_evaluations():

@@ -1,13 +1,16 @@
 """Callbacks and hijax rules see the clauses and the scope of their call, and cannot reach state or logs."""
 
 import jax
+import jax.extend.core
+import lineax as lx
 import numpy as np
 import pytest
 from jax.experimental import hijax, io_callback
+from jax.experimental.custom_partitioning import custom_partitioning
 
 import effects as fx
 
-from .helpers import F, add, compilations, get, refused
+from .helpers import XS, F, add, compilations, get, make_mesh, refused
 
 SCALAR = jax.ShapeDtypeStruct((), F)
 WRAPS = pytest.mark.parametrize("wrap", [lambda f: f, jax.jit], ids=["eager", "jit"])
@@ -87,3 +90,47 @@ def test_a_hijax_rule_cannot_reach_state(run, which):
     scale = fx.scope("a")(scaling(lambda rule: get("w") if rule == which else 1))
     with refused("'a/w'"):
         run(jax.value_and_grad(scale), {"w": F(100), "a/w": F(1)}, F(1))
+
+
+def test_a_transpose_rule_cannot_reach_state(run):
+    primitive = jax.extend.core.Primitive("theirs")
+    primitive.def_impl(lambda x: x)
+    primitive.def_abstract_eval(lambda aval: aval)
+    jax.interpreters.ad.deflinear2(primitive, lambda g, _: [g * get("w")])
+    with refused("'w'", "transpose rule of 'theirs'"):
+        run(jax.grad(fx.scope("a")(primitive.bind)), {"w": F(100), "a/w": F(1)}, F(1))
+
+
+@WRAPS
+def test_the_transpose_of_a_linear_call_sees_the_clauses_of_its_call(wrap):
+    scale = lambda _, x: x * factor()
+    assert jax.grad(wrap(times(5)(lambda x: jax.custom_derivatives.linear_call(scale, scale, (), x))))(F(1)) == 5
+
+
+def test_a_partitioned_function_sees_the_clauses_of_its_call():
+    scale = lambda x: x * factor()
+    f = custom_partitioning(scale)
+    f.def_partition(lambda mesh, xs, y: (mesh, scale, y.sharding, (xs[0].sharding,)), sharding_rule="i->i")
+    x = jax.device_put(XS, jax.NamedSharding(make_mesh(), jax.P("d")))
+    assert jax.jit(times(5)(f))(x).tolist() == [5, 10, 15, 20]
+
+
+def scaled(x):
+    return x * factor()
+
+
+@pytest.mark.parametrize("closure_convert", [True, False])
+def test_an_operator_of_lineax_sees_the_clauses_of_its_call(closure_convert, standard_promotion):
+    def solve(b):
+        operator = lx.FunctionLinearOperator(scaled, SCALAR, lx.positive_semidefinite_tag, closure_convert)
+        return lx.linear_solve(operator, b, lx.CG(1e-6, 1e-6)).value
+
+    assert jax.jit(times(4)(solve))(F(1)) == 0.25
+
+
+def test_a_lowering_rule_cannot_call_an_operation_that_may_be_handled():
+    primitive = jax.extend.core.Primitive("theirs")
+    primitive.def_abstract_eval(lambda aval: aval)
+    jax.interpreters.mlir.register_lowering(primitive, jax.interpreters.mlir.lower_fun(scaled, multiple_results=False))
+    with refused("lowering rule"):
+        jax.jit(times(5)(primitive.bind))(F(1))
