@@ -167,7 +167,7 @@ def initialise(f: Callable[..., Any], options: Options, key: Any, args: Any, kwa
 
     for rival in rivals:
         (name,) = rival
-        if not _same_value(*(functools.partial(value_of, slot) for slot in ({name: state[name]}, rival)), key):
+        if not _same_value(functools.partial(value_of, {name: state[name]}), functools.partial(value_of, rival), key):
             raise refusal(
                 f"'{name}' has two different inits, and the first is in a branch or loop that may never run. Give "
                 "both the same init, or declare the slot before that construct."

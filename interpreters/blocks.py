@@ -5,7 +5,7 @@ import sys
 import threading
 import types
 from collections.abc import AsyncIterator, Callable, Generator
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 from . import context, traces
 from .context import Context, OpenBlock
@@ -40,7 +40,7 @@ class Block:
             return self._run(fun, *args, **kwargs)
 
         def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-            return (yield from _drive(self._run, fun(*args, **kwargs)))
+            return (yield from cast(Any, _drive(self._run, fun(*args, **kwargs))))
 
         async def coroutine(*args: Any, **kwargs: Any) -> Any:
             return await _drive(self._run, fun(*args, **kwargs))
@@ -69,7 +69,7 @@ class Block:
 
 
 @types.coroutine
-def _drive(run: Callable[..., Any], source: Any) -> Generator[Any, Any, Any]:
+def _drive(run: Callable[..., Any], source: Any) -> Any:
     """`yield from source`, where each stretch between two suspensions is called through `run`."""
     resume, value = source.send, None
     while True:
