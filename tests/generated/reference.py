@@ -55,6 +55,7 @@ class Reference:
     def __init__(self, state):
         self.state = {name: Dual(value) for name, value in state.items()}
         self.logs, self.draws = {}, 0
+        self.ambiguous = set()  # slots that lanes wrote differently: harmless only if overwritten before any read
         self.scope, self.lanes, self.tags = "", 1, itertools.count()
         self.levels = []  # for each enclosing derivative, the infinitesimal that measures cotangents
 
@@ -65,14 +66,16 @@ class Reference:
         return xs
 
     def get(self, name):
+        if self.scope + name in self.ambiguous:
+            raise NoMeaning
         return self.state[self.scope + name]
 
     def add(self, name, deltas):
         self.state[name] = sum(deltas, start=self.state[name])
 
     def set(self, name, xs, values):
-        if len(xs) < self.lanes or max(v.value for v in values) - min(v.value for v in values) > 1e-3:
-            raise NoMeaning
+        differs = len(xs) < self.lanes or max(v.value for v in values) - min(v.value for v in values) > 1e-3
+        (self.ambiguous.add if differs else self.ambiguous.discard)(self.scope + name)
         self.state[self.scope + name] = values[0]
 
     def read_(self, xs, name):

@@ -43,6 +43,8 @@ def check(program, compiled, risky):
         return "refused"
     try:
         want = reference.run(program, {0: Dual(X)})[0]
+        if reference.ambiguous:
+            raise NoMeaning
     except NoMeaning:
         raise AssertionError("a program with no meaning was not refused") from None
     assert_allclose(y, want.value, **CLOSE)
