@@ -110,7 +110,7 @@ print(peak() - baseline)
 PLAIN_TRACING = """
 import jax, jax.numpy as jnp
 from benchmarks.timing import cold, side_by_side
-from interpreters import hooks
+from _jax_effects.patches import installation
 def network(x):
     for _ in range(30):
         x = jax.nn.relu(jax.lax.scan(lambda c, _: (jnp.tanh(c @ c) + c.mean(), None), x, length=2)[0])
@@ -118,7 +118,8 @@ def network(x):
 def measure(install):
     install()
     return cold(lambda: jax.jit(jax.grad(network)).trace(jnp.ones((4, 4))) and None)
-print(*side_by_side({0: lambda: measure(hooks.uninstall), 1: lambda: measure(hooks.install)}, 61).values())
+times = side_by_side({0: lambda: measure(installation.uninstall), 1: lambda: measure(installation.install)}, 61)
+print(*times.values())
 """
 
 

@@ -7,22 +7,26 @@
 1
 """
 
-from interpreters.errors import EffectError
+import sys as _sys
 
+from _jax_effects import compat as _compat
+from _jax_effects.core.errors import EffectError
+from _jax_effects.patches import installation as _installation
+
+from . import _self_check as _self_check
 from . import nn
-from .describe import Description
-from .entries import Log
-from .gradients import value_and_grad
-from .installation import install as _install
-from .keys import next_key
-from .logs import log, with_logs
-from .operations import handle, operation
-from .patterns import match, split
-from .scopes import current_scope, scope
-from .stacked import scan, vmap
-from .state import add_state, get_state, get_states, param, set_state, set_states
-from .stateful import Stateful, with_state
-from .store import Store
+from ._keys import next_key
+from ._logs.bounded_log import Log
+from ._logs.calls import log, with_logs
+from ._names.patterns import match, split
+from ._names.scopes import current_scope, scope
+from ._operations import handle, operation
+from ._state.calls import add_state, get_state, get_states, param, set_state, set_states
+from ._state.description import Description
+from ._state.gradients import value_and_grad
+from ._state.stacked import scan, vmap
+from ._state.stateful import Stateful, with_state
+from ._store.store import Store
 
 __all__ = [
     "Description",
@@ -52,4 +56,15 @@ __all__ = [
     "with_state",
 ]
 
-_install()
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+# Pickles and tracebacks name a class by its module, which should not be a private one that may move.
+Description.__module__ = EffectError.__module__ = Log.__module__ = Stateful.__module__ = Store.__module__ = __name__
+# Release 0.1.0 pickled a Log and a Store under these module names.
+_sys.modules["effects.entries"] = _sys.modules["effects.store"] = _sys.modules[__name__]
+
+_compat.hide_from_tracebacks(__file__)
+_installation.install()

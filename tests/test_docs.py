@@ -7,8 +7,7 @@ import jax
 import pytest
 
 import effects as fx
-
-from .helpers import ROOT
+from tests.helpers import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCKS = {page.name: re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL) for page in PAGES}
@@ -41,7 +40,7 @@ def test_the_errors_page_quotes_real_messages():
     trees = [
         ast.parse(path.read_text("utf-8"))
         for part in ("effects", "interpreters")
-        for path in (ROOT / part).glob("*.py")
+        for path in (ROOT / part).rglob("*.py")
     ]
     texts = [node.value for tree in trees for node in ast.walk(tree) if isinstance(getattr(node, "value", None), str)]
     cells = re.findall(r"^\| (`.*?`) \|", (ROOT / "docs/errors.md").read_text("utf-8"), re.MULTILINE)

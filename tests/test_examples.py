@@ -14,8 +14,7 @@ import pytest
 import scipy
 
 import effects as fx
-
-from .helpers import ROOT, assert_same, python
+from tests.helpers import ROOT, assert_same, python
 
 EXAMPLES = ROOT / "examples"
 

@@ -6,8 +6,7 @@ import scipy.stats
 from jax import lax
 
 import effects as fx
-
-from .helpers import F, assert_same, draw, get, put, refused, repeat, seeded, sharded
+from tests.helpers import F, assert_same, draw, get, put, refused, repeat, seeded, sharded
 
 
 def distinct(*values):

@@ -6,8 +6,7 @@ import jax.numpy as jnp
 import pytest
 
 import effects as fx
-
-from .helpers import XS, F, assert_same, compilations, refused, scanned, tick
+from tests.helpers import XS, F, assert_same, compilations, refused, scanned, tick
 
 
 @fx.operation

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 
 import effects as fx
-from effects import slot_requests
-from interpreters import lanes
+from _jax_effects.core import lanes
+from effects._state import slot_requests
 
 from .compiler import Compiler
 from .programs import contains, initial_state, programs

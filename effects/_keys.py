@@ -1,0 +1,147 @@
+"""Random keys. The stream in the slot "rng" is common to all lanes; a lane's number is mixed into each key."""
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from _jax_effects import compat
+from _jax_effects.caching.sharing import context_free
+from _jax_effects.compat import Aval, Values
+from _jax_effects.core.errors import refusal
+from _jax_effects.core.lanes import Lanes
+from _jax_effects.core.requests import perform
+from _jax_effects.discharge.equations import Site
+from _jax_effects.discharge.rules import Channel, Passage, Runs, Visit, channel_for
+
+from ._state.declarations import declare, is_initialising
+from ._state.locating import locate
+from ._state.slot_requests import AboutLanes, Get, Set, as_shared
+from ._state.slot_rule import SlotChannel
+from ._state.slots import RNG
+from ._values.value_types import SlotType
+
+# The golden ratio in 64 bits. So large a step keeps the streams of nearby seeds apart.
+_STEP_HIGH, _STEP_LOW = np.uint32(0x9E3779B9), np.uint32(0x7F4A7C15)
+# Flips bits of the stream before each draw. Otherwise `split` and `fold_in` of a stored stream would give drawn keys.
+_DRAW_MASK = np.uint32(0xA54FF53A)
+
+
+def next_key(*, shared: Any = False) -> jax.Array:
+    """A fresh typed key: different at each call, loop step, `vmap` lane and shard.
+
+    `shared` is True, an axis name or a tuple of names: the lanes along those axes get the same key.
+
+    >>> import effects as fx
+    >>> draw = fx.with_state(lambda: jax.random.normal(fx.next_key()))
+    >>> sample, state = draw(draw.init(jax.random.key(0)))
+    """
+    place = locate("/" + RNG)
+    if is_initialising(place):
+        declare(place, _as_stream, any_type=True)
+    address, kind = place.address, place.type()
+    _check_stream(kind)
+    (lane,) = perform(LaneNumber(address, kind, as_shared(shared), place.holder.independent))
+    stream, key = _draw(*perform(Get(address, kind)), lane)
+    perform(Advance(address, kind), stream)
+    return key
+
+
+def _as_stream(key: jax.Array) -> jax.Array:
+    is_default = key.dtype == jax.eval_shape(jax.random.key, 0).dtype
+    return jax.random.key_data(key) if is_default else key
+
+
+def _check_stream(kind: SlotType) -> None:
+    aval = kind.avals[0] if jax.tree_util.treedef_is_leaf(kind.tree) and kind.avals else None
+    if aval is None or not (
+        aval.shape == () if compat.is_key(aval) else (aval.dtype, aval.shape) == compat.raw_key_type()
+    ):
+        raise refusal(f"The slot '{RNG}' must hold one random key, such as jax.random.key(seed). It has type {kind}.")
+
+
+def _typed(stream: Any) -> jax.Array:
+    return stream if compat.is_key(stream) else jax.random.wrap_key_data(stream)
+
+
+def _stored_like(stream: Any, key: jax.Array) -> jax.Array:
+    return key if compat.is_key(stream) else jax.random.key_data(key)
+
+
+@jax.jit
+@context_free
+def _draw(stream: Any, lane: Any) -> tuple[jax.Array, jax.Array]:
+    """The next stream and a key. The stream only counts, so a draw costs one hash, as a split by hand does."""
+    key = _typed(stream)
+    words = jax.random.key_data(key)
+    carry = words[-1] > ~_STEP_LOW
+    is_low = np.arange(words.shape[0]) == words.shape[0] - 1
+    words = words + jnp.where(is_low, _STEP_LOW, _STEP_HIGH + carry.astype(jnp.uint32))
+    advanced, source = (jax.random.wrap_key_data(w, impl=jax.random.key_impl(key)) for w in (words, words ^ _DRAW_MASK))
+    return _stored_like(stream, advanced), jax.random.fold_in(source, lane)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class LaneNumber(AboutLanes, name="lane_number"):
+    """Numbers all lanes that are not shared, the outer ones varying slowest."""
+
+    #: The mesh axes that it does not number: those it has passed, and those of independent copies of the state.
+    constant_along: frozenset[Hashable]
+
+    def results(self) -> Sequence[Aval]:
+        mesh = jax.sharding.get_abstract_mesh()
+        axes = frozenset(filter(self.varies_along, mesh.manual_axes)) if compat.checks_vma() else frozenset()
+        return [compat.scalar_type(jnp.uint32, axes)]
+
+    def group(self) -> Hashable:
+        return self
+
+    def without_lanes(self) -> Values:
+        return [np.uint32(0)]
+
+    def varies_along(self, axis: Hashable) -> bool:
+        return not self.must_be_common(axis) and axis not in self.constant_along
+
+    def across(self, lanes: Lanes, args: Values) -> Values:
+        (outer,) = perform(
+            dataclasses.replace(self.beyond(lanes), constant_along=self.constant_along | lanes.mesh_axes)
+        )
+        if self.must_be_common(lanes.name):
+            return [outer]
+        return [lanes.numbered(outer * jnp.asarray(lanes.size).astype(jnp.uint32))]
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Advance(Set):
+    """The write of a draw. Nothing depends on it but that later keys differ."""
+
+
+channel_for.register(LaneNumber, Channel.of)
+
+
+@channel_for.register(Advance)
+def _stream_channel(request: Advance, sites: Sequence[Site], passage: Passage) -> Channel:
+    reseeds = any(site.request.mutates and not isinstance(site.request, Advance) for site in sites)
+    return SlotChannel(sites, passage) if passage.once or reseeds else _Fork(sites, passage)
+
+
+class _Fork(SlotChannel):
+    """A loop or branch draws from a stream of its own, so the slot does not depend on what runs in which lane."""
+
+    def initial(self) -> Values:
+        (stream,) = super().initial()
+        stream, key = _draw(stream, np.uint32(0))
+        self.perform(self.writes[0], self.writes[0].request, stream)
+        return [_stored_like(stream, key)]
+
+    def visit(self, given: Any, carry: Any, body: int) -> Visit:
+        if self.passage.runs is Runs.MAYBE:
+            ((stream,), sums) = carry
+            carry = [_stored_like(stream, jax.random.fold_in(_typed(stream), body))], sums
+        return super().visit(given, carry, body)
+
+    def write(self, value: Values) -> None:
+        pass

@@ -1,0 +1,3 @@
+"""x"""
+
+from . import log_rule as log_rule  # keep-imports: registers the discharge rule

@@ -1,0 +1,66 @@
+"""Logs: values that leave loops, branches and backward passes without being returned."""
+
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+
+from _jax_effects import compat
+from _jax_effects.core import context, traces
+from _jax_effects.core.errors import refusal
+from effects._first_use import check_jax
+from effects._names.scopes import check_name
+from effects._values.conversion import as_leaves
+from effects._values.value_types import checked_type_of
+
+from .collector import Collector
+from .entries import Entries
+from .log_requests import Logs, Record, locate_log, replicated
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_MOST_ENTRIES = 2**30  # rows are indexed by int32, and a buffer has up to twice its capacity
+
+
+def log(name: str, value: Any) -> None:
+    """Records a pytree of arrays under `name`. With no `with_logs` around it, it does nothing."""
+    found = locate_log(check_name(name, "log"))
+    if found is None:
+        return
+    address, capacity = found
+    kind = checked_type_of(value, address)
+    if not kind.avals:
+        raise refusal(f"The value logged as {address} has no arrays in it. Log a number to count calls.")
+    entry = kind.map(lambda aval: compat.ShapedArray(aval.shape, aval.dtype))
+    block = Entries([leaf[None] for leaf in replicated(as_leaves(value, kind, address))])
+    Record(address, entry, capacity, None).of(block.first(capacity))
+
+
+def with_logs(f: Callable[P, R], *, capacity: int | None = None) -> Callable[P, tuple[R, dict[str, Any]]]:
+    """Makes `f` return `(out, logs)`, where `logs[name]` stacks that name's entries in program order.
+
+    >>> _, logs = with_logs(jax.vmap(lambda x: log("x", x)))(jnp.arange(3))
+    >>> logs["x"].tolist()
+    [0, 1, 2]
+
+    If the number of entries depends on data, pass `capacity`, the most to keep per name. Each value is then a `Log`.
+    """
+    if not callable(f):
+        raise refusal(f"with_logs takes a function. Got {type(f).__name__}.")
+    if capacity is not None and (
+        isinstance(capacity, bool) or not isinstance(capacity, int | np.integer) or capacity < 0
+    ):
+        raise refusal(f"The capacity of with_logs must be a whole number of entries, 0 or more. Got {capacity!r}.")
+    if capacity is not None and capacity > _MOST_ENTRIES:
+        raise refusal(f"The capacity of with_logs can be at most {_MOST_ENTRIES}. Got {capacity}.")
+
+    @traces.wraps(f)
+    def logged(*args: P.args, **kwargs: P.kwargs) -> tuple[R, dict[str, Any]]:
+        check_jax()
+        layer = Logs(None if capacity is None else int(capacity))
+        collector = Collector(layer)
+        out = context.current().within(layer).run(collector.run, f, *args, **kwargs)
+        return out, {name: collector.result(name) for name in collector.logs}
+
+    return logged

@@ -1,0 +1,42 @@
+"""x"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from _jax_effects.compat import Values
+from _jax_effects.core.requests import Handler, Request, perform
+
+from . import entries
+from .bounded_log import Log
+from .entries import Entries
+from .log_requests import Logs, Record
+
+
+class Collector(Handler):
+    def __init__(self, layer: Logs) -> None:
+        self.layer = layer
+        self.logs: dict[str, tuple[Record, list[Entries]]] = {}
+
+    def answer(self, request: Request, args: Values) -> Values:
+        if not isinstance(request, Record):
+            return perform(request, *args)
+        if request.address.owner != self.layer.owner:
+            return request.unanswered()
+        first, blocks = self.logs.setdefault(request.address.name, (request, []))
+        request.check_like(first)
+        blocks.append(request.entries(args))
+        return ()
+
+    def handles(self, request: Request) -> bool:
+        return isinstance(request, Record)
+
+    def result(self, name: str) -> Any:
+        (first, blocks), capacity = self.logs[name], self.layer.capacity
+        block = entries.join(blocks, capacity)
+        if capacity is None:
+            return jax.tree.unflatten(first.entry.tree, block.values)
+        return Log(
+            jax.tree.unflatten(first.entry.tree, entries.padded(block, capacity)), jnp.asarray(block.total()), name
+        )

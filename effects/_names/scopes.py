@@ -1,0 +1,69 @@
+"""Scopes, which prefix the names of slots and logs."""
+
+from collections.abc import Hashable
+from typing import Any
+
+from _jax_effects.core import context
+from _jax_effects.core.blocks import Block
+from _jax_effects.core.context import Context
+from _jax_effects.core.errors import refusal
+
+PARAMS = "params/"
+
+
+class NameRoot(context.Layer):
+    """A layer to whose scope the names of slots are relative."""
+
+    root: str
+
+
+class AbsoluteScope(context.Layer):
+    """A scope whose name starts with "/". Its slots are shared by the `fx.vmap`s and `fx.scan`s around it."""
+
+    def view(self, path: str) -> Hashable:
+        return AbsoluteScope
+
+
+def check_name(name: Any, kind: str) -> str:
+    if not isinstance(name, str) or not name.removeprefix("/"):
+        raise refusal(f"The name of a {kind} must be a non-empty string. Got {name!r}.")
+    return str.__str__(name)
+
+
+def root_of(current: Context) -> str:
+    return next((layer.root for layer in reversed(current.layers) if isinstance(layer, NameRoot)), "")
+
+
+def scope(name: str) -> Block:
+    """Prefixes the names of slots and logs with `name/`. A context manager and a decorator.
+
+    >>> with scope("encoder"), scope("layer0"):
+    ...     current_scope()
+    'encoder/layer0'
+    """
+    name = check_name(name, "scope")
+
+    def derive(current: Context) -> Context:
+        root = root_of(current)
+        path = (root + name[1:] if name.startswith("/") else current.path + name) + "/"
+        inner = Context(path, current.layers + (AbsoluteScope(),) * name.startswith("/"), current)
+        # In both cases, two relative names can be one slot here and two slots in another scope.
+        if name.startswith("/") or path.startswith(PARAMS, len(root)):
+            inner.pin()
+        return inner
+
+    return Block(derive)
+
+
+def current_scope() -> str:
+    """The prefix that slot names get here, as `"a/b"`."""
+    current = context.current()
+    current.pin()
+    return current.path[len(root_of(current)) : -1]
+
+
+def relative_to(scope_path: str, slot: str) -> str | None:
+    """The name by which code in a scope knows `slot`, or None if the slot lies outside that scope."""
+    if slot.startswith(PARAMS + scope_path):
+        return PARAMS + slot[len(PARAMS + scope_path) :]
+    return slot[len(scope_path) :] if slot.startswith(scope_path) else None

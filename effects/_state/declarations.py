@@ -1,0 +1,196 @@
+"""What `init=` does while `.init` traces: it gives the slot a type, and declares how to make its value."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from _jax_effects import compat
+from _jax_effects.compat import Aval, Jaxpr, Values
+from _jax_effects.core import traces
+from _jax_effects.core.errors import EffectError, refusal
+from _jax_effects.core.requests import perform
+from _jax_effects.discharge.capture import close_over_reads
+from _jax_effects.discharge.dataflow import needed_for
+from _jax_effects.discharge.hoisting import HoistedChannel, hoist
+from _jax_effects.discharge.rules import channel_for
+from effects._values.conversion import as_leaves
+from effects._values.value_types import SlotType, checked_type_of, type_of
+
+from .locating import Place
+from .slot_requests import SlotRequest
+from .slots import Options, Slots
+
+
+class Recipe(NamedTuple):
+    """`make(key, *operands)` gives a slot's leaves. It runs after the tracing, so only once, and only if needed."""
+
+    make: Callable[..., Values]
+    random: bool
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Declare(SlotRequest, name="declare_state"):
+    recipe: Recipe
+    #: False in a branch or loop that may never run, in which case a later `init` of the slot would be the first.
+    is_certain: bool = True
+
+    hoisted = True
+
+    def uncertain(self) -> "Declare":
+        return dataclasses.replace(self, is_certain=False)
+
+    def group(self) -> Hashable:
+        return Declare, self.address
+
+    def differs(self) -> EffectError:
+        return refusal(
+            f"The init of {self} differs between the lanes that share the slot. Compute it from shapes or from a "
+            "common value (after lax.pmean, say), or give each lane its own with fx.vmap(state_axes=...)."
+        )
+
+
+channel_for.register(Declare, HoistedChannel.of)
+
+
+class NewSlots(Slots):
+    """The slots that `.init` has found so far."""
+
+    def __init__(self, options: Options, key_type: Aval) -> None:
+        super().__init__({}, options, token=object())
+        self.key_type, self.mesh = key_type, jax.sharding.get_abstract_mesh()
+        #: The slots that have an `init`.
+        self.declared: set[str] = set()
+        #: The slots that have only been given weakly typed values, which a loop may yet promote.
+        self.weak: set[str] = set()
+
+    def view(self, path: str) -> Hashable:
+        return self.token, path
+
+    def keepers(self) -> Sequence[Any]:
+        return [self]
+
+    def missing(self, slot: str) -> EffectError:
+        return refusal(f"'{slot}' is read before anything has given it a value, so .init cannot make it. Pass init=.")
+
+    def notice(self, jaxpr: Jaxpr) -> None:
+        # No construct follows `eval_shape` or `make_jaxpr`, but the function will need its slots' types.
+        if compat.EFFECT in jaxpr.effects and compat.is_traced_only() and not compat.is_inside_bind():
+            hoist(jaxpr, [None] * len(jaxpr.in_avals), strict=False)
+
+
+def is_initialising(place: Place) -> bool:
+    return isinstance(place.holder, NewSlots)
+
+
+def _register(place: Place, found: SlotType, *, weak: bool, replace: bool) -> None:
+    holder, name = place.holder, place.address.name
+    assert isinstance(holder, NewSlots)
+    # Shardings that the value has inside a shard_map mean nothing outside it.
+    if jax.sharding.get_abstract_mesh().manual_axes != holder.mesh.manual_axes:
+        found = found.map(lambda aval: compat.replicated_type(aval, holder.mesh))
+    for stack, axis in reversed(place.stacks):
+        found = stack.stacked(found, axis, name)
+    known = holder.types.get(name)
+    if known is None or (name in holder.weak and replace and _shapes(known) == _shapes(found)):
+        holder.types[name] = found
+        (holder.weak.add if weak else holder.weak.discard)(name)
+    elif replace and known.layout() != found.layout():
+        raise refusal(f"'{name}' is declared both as {known} and as {found}. Give the two different names or scopes.")
+
+
+def _shapes(kind: SlotType) -> Any:
+    return kind.tree, [aval.shape for aval in kind.avals]
+
+
+def note_written(place: Place, value: Any) -> None:
+    """A slot that has no `init` takes its type from what is written or added."""
+    holder, name = place.holder, place.address.name
+    if isinstance(holder, NewSlots) and (name not in holder.types or name in holder.weak):
+        found = checked_type_of(value, place.address)
+        weak = all(compat.abstract(leaf).weak_type for leaf in jax.tree.leaves(value))
+        known = holder.types.get(name)
+        widens = known is not None and any(
+            old.dtype.kind in "biu" and new.dtype.kind not in "biu"
+            for old, new in zip(known.avals, found.avals, strict=False)
+        )
+        _register(place, found, weak=weak, replace=not weak or widens)
+
+
+def is_initializer(init: Any) -> bool:
+    return callable(init) and not (jax.tree.leaves(init) and type_of(init))
+
+
+def declare(place: Place, init: Any, *, any_type: bool = False) -> None:
+    """With `any_type`, an earlier declaration of another type stands."""
+    holder = place.holder
+    assert isinstance(holder, NewSlots)
+    if is_initializer(init):
+        found, recipe, operands = _traced(init, place, holder)
+    else:
+        found = checked_type_of(init, place.address)
+        recipe, operands = _given(init, found, place)
+    _register(place, found, weak=False, replace=not any_type)
+    if place.type().layout() == found.layout():
+        holder.declared.add(place.address.name)
+        perform(Declare(place.address, place.type(), recipe), *operands)
+
+
+def _given(value: Any, found: SlotType, place: Place) -> tuple[Recipe, Values]:
+    leaves = [leaf.copy() if isinstance(leaf, np.ndarray) else leaf for leaf in jax.tree.leaves(value)]
+
+    def make(key: Any, *leaves: Any) -> Values:
+        return as_leaves(jax.tree.unflatten(found.tree, leaves), found, place.address)
+
+    return _closing_over(make, leaves, random=False)
+
+
+def _closing_over(make: Callable[..., Values], values: Values, random: bool) -> tuple[Recipe, Values]:
+    """Only the tracers among `values` become operands, so constants need no hoisting."""
+    constants = [None if isinstance(value, compat.Tracer) else value for value in values]
+
+    def with_constants(key: Any, *operands: Any) -> Values:
+        remaining = iter(operands)
+        sources = [next(remaining) if value is None else value for value in constants]
+        return _unshared(make(key, *sources), sources)
+
+    return Recipe(with_constants, random), [value for value in values if isinstance(value, compat.Tracer)]
+
+
+def _unshared(leaves: Values, sources: Values) -> Values:
+    """Copies the leaves that are another slot's array or the user's, since donating a state deletes its arrays."""
+    seen, owned = set(map(id, sources)), []
+    for leaf in leaves:
+        owned.append(jnp.copy(leaf) if id(leaf) in seen else leaf)
+        seen.add(id(leaf))
+    return owned
+
+
+def _traced(init: Callable[[Any], Any], place: Place, holder: NewSlots) -> tuple[SlotType, Recipe, Values]:
+    def leaves(key: Any) -> Any:
+        value = init(key)
+        found = checked_type_of(value, place.address)
+        return jax.tree.unflatten(found.tree, as_leaves(value, found, place.address))
+
+    with contextlib.ExitStack() as outside_shards:
+        if jax.sharding.get_abstract_mesh().manual_axes != holder.mesh.manual_axes:
+            outside_shards.enter_context(compat.outside_shard_map(holder.mesh))
+        jaxpr, tree = traces.trace_tree(leaves, jax.tree.structure((0,)), (holder.key_type,))
+    if compat.EFFECT in jaxpr.effects:
+        hoist(jaxpr, [None])
+        jaxpr = close_over_reads(jaxpr, guard=False)
+    if compat.EFFECT in needed_for(jaxpr, jaxpr.jaxpr.outvars)[0].effects:
+        raise refusal(
+            f"The init function of {place.address} changes state or draws keys. Use the key that it is given."
+        )
+    part, (random,) = needed_for(jaxpr, jaxpr.jaxpr.outvars)
+    body = compat.without_constants(part)
+
+    def make(key: Any, *consts: Any) -> Values:
+        return compat.evaluate(body, *consts, *([key] if random else []))
+
+    return SlotType(tree, tuple(part.out_avals)), *_closing_over(make, part.consts, random)

@@ -1,0 +1,72 @@
+"""The table that `describe` gives."""
+
+import html
+import math
+import os
+from typing import NamedTuple
+
+from _jax_effects import compat
+from _jax_effects.discharge.equations import Site
+
+from .slot_requests import Add, Get, Set
+from .slots import Slots
+
+
+class Row(NamedTuple):
+    name: str
+    type: str
+    size: int
+    access: str
+    line: str
+
+
+class Description:
+    """What a function does with each slot. It prints as a table, in a notebook too. `rows` has the same as data."""
+
+    def __init__(self, rows: list[Row]) -> None:
+        self.rows = rows
+
+    def _cells(self) -> list[list[str]]:
+        body = [[row.name, row.type, f"{row.size:,}", row.access, row.line] for row in self.rows]
+        total = ["total", "", f"{sum(row.size for row in self.rows):,}", "", ""]
+        table = [["slot", "type", "size", "access", "first touched at"], *body, total]
+        return [[cell if cell.isprintable() else repr(cell) for cell in cells] for cells in table]
+
+    def __repr__(self) -> str:
+        table = self._cells()
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        justify = [str.ljust, str.ljust, str.rjust, str.ljust, str.ljust]
+        lines = (zip(justify, cells, widths, strict=True) for cells in table)
+        return "\n".join("  ".join(pad(cell, width) for pad, cell, width in line).rstrip() for line in lines)
+
+    def _repr_html_(self) -> str:
+        def row(tag: str, cells: list[str]) -> str:
+            return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+        header, *body = self._cells()
+        rows = "".join(row("td", cells) for cells in body)
+        # The classes keep MathJax from typesetting a name that has dollar signs.
+        return f'<table class="tex2jax_ignore mathjax_ignore"><thead>{row("th", header)}</thead>{rows}</table>'
+
+
+def describe(slots: Slots, sites: list[Site]) -> Description:
+    uses: dict[str, list[Site]] = {name: [] for name in slots.types}
+    for site in sites:
+        if site.request.address.owner == slots.owner and _access(site):
+            uses[site.request.address.name].append(site)
+    rows = []
+    for name, kind in slots.types.items():
+        access = [word for word in ("read", "written", "added to") if word in map(_access, uses[name])]
+        place = compat.user_line(uses[name][0].source) if uses[name] else None
+        line = f"{os.path.basename(place[0])}:{place[1]}" if place else ""
+        size = sum(math.prod(aval.shape) for aval in kind.avals) if kind else 0
+        rows.append(
+            Row(name, str(kind or type(slots.others[name]).__name__), size, ", ".join(access) or "unused", line)
+        )
+    return Description(rows)
+
+
+def _access(site: Site) -> str | None:
+    if isinstance(site.request, Get):
+        return None if site.request.incidental else "read"
+    return "written" if isinstance(site.request, Set) else "added to" if isinstance(site.request, Add) else None

@@ -1,0 +1,64 @@
+"""Gradients with respect to slots."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from _jax_effects import compat
+from _jax_effects.compat import Values
+from _jax_effects.core import traces
+from _jax_effects.core.errors import refusal
+from _jax_effects.core.requests import Address, Handler, Request, perform
+from effects._names.patterns import Pattern, check_pattern
+
+from .calls import matching_places
+from .slot_requests import Add, Get, Set
+
+
+class _Differentiated(Handler):
+    """Answers reads with the values that carry tangents. Writing those instead would make the slots carries."""
+
+    def __init__(self, values: dict[Address, Values]) -> None:
+        self.values = values
+
+    def answer(self, request: Request, args: Values) -> Values:
+        if request.address in self.values:
+            if isinstance(request, Get):
+                return self.values[request.address]
+            if isinstance(request, Add):
+                perform(Set(request.address, request.type), *self.values[request.address])
+            if request.mutates:
+                del self.values[request.address]
+        return perform(request, *args)
+
+    def handles(self, request: Request) -> bool:
+        return request.mutates and request.address in self.values
+
+
+def value_and_grad(f: Callable[..., Any], wrt: Pattern = "params/*", has_aux: bool = False) -> Callable[..., Any]:
+    """Like `jax.value_and_grad`, with respect to the matching slots. For use inside `with_state`.
+
+    The gradients are a dict like `get_states(wrt)`. The other effects of `f` happen once.
+    """
+    check_pattern(wrt)
+
+    @traces.wraps(f)
+    def differentiated(*args: Any, **kwargs: Any) -> Any:
+        places = matching_places(wrt, "value_and_grad")
+        if not places:
+            raise refusal(f"No slot matches {wrt!r}, so there is nothing to differentiate. Check wrt=.")
+        slots = {}
+        for name, place in places.items():
+            kind = place.type()
+            if not all(compat.is_inexact(aval) for aval in kind.avals):
+                raise refusal(f"'{name}' has type {kind}, which has no gradient. Leave it out of wrt=.")
+            slots[name] = jax.tree.unflatten(kind.tree, perform(Get(place.address, kind)))
+
+        def loss(slots: dict[str, Any]) -> Any:
+            values: dict[Address, Values] = {places[name].address: jax.tree.leaves(slots[name]) for name in slots}
+            return _Differentiated(values).run(f, *args, **kwargs)
+
+        return jax.value_and_grad(loss, has_aux=has_aux)(slots)
+
+    return differentiated

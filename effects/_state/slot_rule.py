@@ -1,0 +1,159 @@
+"""How a slot crosses a loop, branch or call."""
+
+import functools
+import operator
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import jax
+
+from _jax_effects import compat
+from _jax_effects.compat import Values
+from _jax_effects.core import traces
+from _jax_effects.core.guards import only_in_rule
+from _jax_effects.core.requests import Request
+from _jax_effects.discharge.equations import Site
+from _jax_effects.discharge.rules import Afterwards, Channel, Passage, Runs, Visit, channel_for
+from effects._values.placement import sharded_like
+
+from .slot_requests import Add, Get, ReadsOwnSum, Set, Shared, SlotRequest
+
+
+class Cell:
+    """A slot's value, and the sums that have been added since it was last written."""
+
+    def __init__(self, value: Values | None, sums: dict[Shared, Values]) -> None:
+        self.value, self.sums = value, sums
+
+    def read(self) -> Values:
+        assert self.value is not None
+        if not self.sums:
+            return self.value
+        totals = [functools.reduce(operator.add, deltas) for deltas in zip(*self.sums.values(), strict=True)]
+        pairs = zip(self.value, totals, strict=True)
+        return [(old.astype(total.dtype) + total).astype(old.dtype) for old, total in pairs]
+
+    def write(self, value: Values) -> None:
+        self.value, self.sums = value, {}
+
+    def add(self, shared: Shared, deltas: Values) -> None:
+        old = self.sums.get(shared)
+        self.sums[shared] = deltas if old is None else [a + b for a, b in zip(old, deltas, strict=True)]
+
+
+class SlotChannel(Channel):
+    """A slot that is only read is an input, and one that is written a carry. Additions leave as their sum."""
+
+    request: SlotRequest
+
+    def __init__(self, sites: Sequence[Site], passage: Passage) -> None:
+        super().__init__(sites, passage)
+        self.reads = [site for site in sites if isinstance(site.request, Get)]
+        self.writes = [site for site in sites if isinstance(site.request, Set)]
+        self.adds = {site.request.shared: site for site in reversed(sites) if isinstance(site.request, Add)}
+        self.observed = self._observed_additions() if self.reads and self.adds else []
+        starts_with_write = bool(self.writes) and sites[0] is self.writes[0] and passage.runs is Runs.ONCE
+        self.needs_value = bool(self.reads or self.writes) and not starts_with_write
+
+    def _observed_additions(self) -> list[Shared]:
+        """The kinds of addition that some read can follow."""
+        if self.passage.runs is Runs.REPEATEDLY:
+            return list(self.adds)
+        observed, pending, body = {}, {}, 0
+        for site in self.sites:
+            if site.body != body or isinstance(site.request, Set):
+                pending, body = {}, site.body
+            if isinstance(site.request, Add):
+                pending[site.request.shared] = None
+            elif isinstance(site.request, Get):
+                observed |= pending
+        return list(observed)
+
+    def initial(self) -> Values:
+        wanted = any(isinstance(site.request, Get) and not site.request.incidental for site in self.reads)
+        return self.perform((self.reads or self.writes)[0], Get(self.request.address, self.request.type, not wanted))
+
+    def enter(self) -> tuple[Any, Any]:
+        value = list(self.initial()) if self.needs_value else None
+        if self.passage.once:
+            return value, None
+        return (None, self.packed(Cell(value, {}))) if self.writes else (value, self.packed(Cell(None, {})))
+
+    def packed(self, cell: Cell) -> Any:
+        """What leaves a body, with the same types whichever requests have been made."""
+        sums = [
+            list(cell.sums.get(shared) or map(compat.zeros, self.request.type.of_sums().here())) for shared in self.adds
+        ]
+        value = list(cell.value) if self.writes and cell.value is not None else None
+        if self.passage.once:
+            return value, sums
+        return traces.vary(value, self.axes_of(self.writes)), traces.vary(sums, self.axes_of_sums())
+
+    def axes_of(self, sites: Sequence[Site]) -> frozenset[Hashable]:
+        avals = [*self.request.type.avals, *(aval for site in sites for aval in site.avals)]
+        return frozenset().union(*map(compat.varying_axes, avals))
+
+    def axes_of_sums(self) -> frozenset[Hashable]:
+        return self.passage.diverges | self.axes_of([site for site in self.sites if isinstance(site.request, Add)])
+
+    def visit(self, given: Any, carry: Any, body: int) -> Visit:
+        if self.passage.once:
+            return _SlotVisit(self, Cell(given, {}))
+        return _SlotVisit(self, Cell(carry[0] if self.writes else given, dict(zip(self.adds, carry[1], strict=True))))
+
+    def leave(self, carry: Any, output: Any) -> None:
+        value, sums = output if self.passage.once else carry
+        address, kind = self.request.address, self.request.type
+        if any(
+            [leaf.shape for leaf in leaves] != [aval.shape for aval in kind.avals]
+            for leaves in filter(None, [value, *sums])
+        ):
+            raise only_in_rule(self.request)  # JAX batches a rule's results without comparing them with its function's
+        for shared in self.observed:
+            self.perform(self.reads[-1], ReadsOwnSum(address, kind, shared))
+        if self.writes:
+            self.write(sharded_like(traces.vary(value, self.passage.diverges), kind))
+        for site, deltas in zip(self.adds.values(), sums, strict=True):
+            self.perform(site, site.request, *deltas)
+
+    def write(self, value: Values) -> None:
+        alike = len({type(site.request) for site in self.writes}) == 1
+        request = self.writes[0].request if alike else Set(self.request.address, self.request.type)
+        self.perform(self.writes[0], request, *value)
+
+    def conflicts(self, request: Request) -> bool:
+        commutes = isinstance(request, Add) and not (self.reads or self.writes)
+        return not commutes and super().conflicts(request)
+
+
+class _SlotVisit(Visit):
+    def __init__(self, channel: SlotChannel, cell: Cell) -> None:
+        self.channel, self.cell = channel, cell
+
+    def may_read(self) -> bool:
+        """A derivative rule must not see additions where its function does not."""
+        return self.channel.passage.runs is not Runs.OR_RULE or set(self.cell.sums) <= set(self.channel.observed)
+
+    def answer(self, request: Request, args: Values) -> Values:
+        channel, cell = self.channel, self.cell
+        if isinstance(request, Get) and cell.value is not None and self.may_read():
+            values = cell.read()
+            pairs = zip(values, request.type.avals, strict=True)
+            if any(compat.varying_axes(jax.typeof(value)) - compat.varying_axes(aval) for value, aval in pairs):
+                raise request.differs()
+            return values
+        if isinstance(request, Set) and channel.writes:
+            cell.write(sharded_like(args, request.type))
+        elif isinstance(request, Add) and request.shared in channel.adds:
+            cell.add(request.shared, sharded_like(args, request.type))
+        else:
+            raise only_in_rule(request)
+        return ()
+
+    def close(self) -> tuple[Any, Any]:
+        packed = self.channel.packed(self.cell)
+        return (None, packed) if self.channel.passage.once else (packed, None)
+
+
+channel_for.register(SlotRequest, SlotChannel.of)
+channel_for.register(ReadsOwnSum, Afterwards.of)

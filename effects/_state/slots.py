@@ -1,0 +1,99 @@
+"""From the name in a call to the slot that it means, through scopes, `only=` and stacked state."""
+
+import bisect
+import difflib
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+
+from _jax_effects.core import context
+from _jax_effects.core.errors import EffectError, refusal
+from effects._names.patterns import Pattern, matches
+from effects._names.scopes import PARAMS, NameRoot, relative_to
+from effects._values.value_types import SlotType, not_arrays, type_of
+
+from .read_copies import ReadCopies
+
+RNG = "rng"
+
+
+class _Token:
+    """Stands for a large value in cache keys: equal values have the same token."""
+
+    def __init__(self) -> None:
+        self.views: dict[str, _Token] = {}
+
+
+_tokens: weakref.WeakValueDictionary[Hashable, _Token] = weakref.WeakValueDictionary()
+_tokens_lock = threading.RLock()
+
+
+def _token(value: Hashable) -> _Token:
+    with _tokens_lock:
+        return _tokens.setdefault(value, _Token())
+
+
+class Options(NamedTuple):
+    """The keyword arguments of `with_state`."""
+
+    only: Pattern | None = None
+    axis_names: tuple[Hashable, ...] | None = None
+
+
+class Slots(NameRoot):
+    """The slots of one call of a `with_state`: their names and types, not their values."""
+
+    def __init__(self, types: dict[str, SlotType | None], options: Options, token: Hashable = None) -> None:
+        current = context.current()
+        self.types, self.root = types, current.path
+        self.only, self.axis_names = options
+        #: The mesh axes along which each shard has its own copy of the state.
+        self.independent = frozenset(jax.sharding.get_abstract_mesh().manual_axes).difference(self.axis_names or ())
+        self.names = sorted(types)
+        self.token: Any = token or _token((tuple(self.names), tuple(map(types.get, self.names))))
+        self.owner = (sum(isinstance(layer, Slots) for layer in current.layers), self.token)
+        #: Entries that are no slots, kept to explain why if they are touched.
+        self.others: dict[str, Any] = {}
+        self.copies = ReadCopies()
+
+    @classmethod
+    def of(cls, state: Mapping[str, Any], options: Options) -> "Slots":
+        layer = cls({name: type_of(slot) for name, slot in state.items()}, options)
+        layer.others = {name: state[name] for name, found in layer.types.items() if found is None}
+        return layer
+
+    def run(self, fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls `fun` with these slots visible."""
+        return context.current().within(self).run(self.copies.watch, fun, *args, **kwargs)
+
+    def owns(self, slot: str) -> bool:
+        return self.only is None or matches(self.only, slot)
+
+    def view(self, path: str) -> Hashable:
+        scope = path[len(self.root) :]
+        if self.only is not None or not scope:
+            return self.token, self.root, self.independent, self.only, scope
+        if scope not in self.token.views:
+            visible = [name for prefix in (scope, PARAMS + scope) for name in self._starting_with(prefix)]
+            self.token.views[scope] = _token(tuple((relative_to(scope, name), self.types[name]) for name in visible))
+        return self.token, self.root, self.independent, self.token.views[scope]
+
+    def _starting_with(self, prefix: str) -> list[str]:
+        after = prefix[:-1] + chr(ord(prefix[-1]) + 1)
+        return self.names[bisect.bisect_left(self.names, prefix) : bisect.bisect_left(self.names, after)]
+
+    def type_of(self, slot: str) -> SlotType:
+        found = self.types.get(slot)
+        if found is None:
+            raise not_arrays(self.others[slot], f"'{slot}'") if slot in self.others else self.missing(slot)
+        return found
+
+    def missing(self, slot: str) -> EffectError:
+        nearest = difflib.get_close_matches(slot, self.types, n=1, cutoff=0)
+        hint = f"The nearest name is '{nearest[0]}'." if nearest else "The state is empty."
+        if slot == RNG:
+            hint = "Random keys are drawn from it: add it as jax.random.key(seed)."
+        return refusal(f"The state has no slot '{slot}'. {hint} Calling a function creates no slots; its .init does.")

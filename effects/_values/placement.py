@@ -1,0 +1,43 @@
+"""x"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from _jax_effects import compat
+from _jax_effects.compat import Aval
+
+from .value_types import SlotType
+
+
+def sharded_like(leaves: Sequence[Any], wanted: SlotType) -> list[Any]:
+    """Gives each leaf the slot's sharding along Explicit axes."""
+
+    def place(leaf: Any, aval: Aval) -> Any:
+        have, want = jax.typeof(leaf).sharding, aval.sharding
+        if have.spec == want.spec or (have.mesh.empty and _is_eager_without_mesh(leaf)):
+            return leaf
+        return jax.sharding.reshard(leaf, have.update(spec=want.spec) if want.mesh.empty else want)
+
+    return [place(leaf, aval) for leaf, aval in zip(leaves, wanted.here(), strict=True)]
+
+
+def _is_eager_without_mesh(leaf: Any) -> bool:
+    return not isinstance(leaf, compat.Tracer) and jax.sharding.get_abstract_mesh().empty
+
+
+def _is_sharded(array: jax.Array) -> bool:
+    return any(compat.partitions(jax.typeof(array).sharding.spec))
+
+
+def placed_like(leaves: Sequence[Any], original: Any) -> Sequence[Any]:
+    """What `sharded_like` cannot do outside `jit` and `set_mesh`, where only the old arrays know their devices."""
+    if not any(map(_is_eager_without_mesh, leaves)) or original is None:
+        return leaves
+    return [
+        jax.device_put(new, old.sharding)
+        if isinstance(old, jax.Array) and not isinstance(old, compat.Tracer) and _is_sharded(old)
+        else new
+        for new, old in zip(leaves, jax.tree.leaves(original), strict=True)
+    ]

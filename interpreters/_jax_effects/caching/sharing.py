@@ -1,0 +1,61 @@
+"""Lets functions without effects, `jax.numpy` above all, share their traces and executables between contexts.
+
+The context is part of every cache key in JAX. Without this, each state, scope and handler would compile `+` again.
+"""
+
+import functools
+import weakref
+from typing import Any, TypeVar
+
+import jax
+
+from _jax_effects import compat
+from _jax_effects.compat import Function
+from _jax_effects.core import context, requests, traces
+
+T = TypeVar("T")
+
+#: The cache key of traces that are known not to have looked at the context.
+_CONTEXT_FREE = "context-free"
+_needs_context: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def context_free(fun: T) -> T:
+    """Marks a function without effects, so that `jax.jit` shares its trace between all scopes and states."""
+    vars(fun)["context_free"] = True
+    return fun
+
+
+def is_marked(fun: Any) -> bool:
+    return getattr(fun, "context_free", None) is True
+
+
+def _is_context_free(fun: Any) -> bool:
+    return (compat.is_array_library(fun) or is_marked(fun)) and fun not in _needs_context
+
+
+def trace_jit(trace: Function, fun: Any, *args: Any) -> Any:
+    """Calls JAX's `trace` with no context if `fun` can do without. None if it cannot."""
+    if compat.is_eager_primitive(fun):
+        return context.ROOT.run(trace, fun, *args)
+    if _is_context_free(fun):
+        try:
+            return context.run_under(None, _CONTEXT_FREE, trace, fun, *args)
+        except context.NeedsContext:
+            _needs_context.add(fun)
+    return None
+
+
+def needs_no_context(fun: Any) -> bool:
+    """For a function that has been traced."""
+    return context.local.context is not None and (compat.is_eager_primitive(fun) or _is_context_free(fun))
+
+
+def without_context(run: Function, *args: Any) -> Any:
+    return requests.with_handler(None, context.run_under, context.ROOT, None, run, *args)
+
+
+@functools.lru_cache(maxsize=256)
+def traced_once(call: Function, custom: Any) -> Function:
+    """JAX traces `relu` and its rule anew at every call, which takes longer than the rest of a layer."""
+    return jax.jit(context_free(traces.wraps(custom)(lambda *args: call(custom, *args))), inline=True)

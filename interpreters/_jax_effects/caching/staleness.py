@@ -1,0 +1,131 @@
+"""Drops the traces that have a mutable value baked in, once that value changes.
+
+A value that is read while JAX traces becomes a constant of the trace, and JAX keeps traces. So each such `Reading`
+remembers the functions that were being traced, and evicts them from JAX's caches when it expires.
+"""
+
+import copy
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import jax
+
+from _jax_effects import compat
+from _jax_effects.compat import Function
+from _jax_effects.core import traces
+from _jax_effects.core.errors import refusal
+
+T = TypeVar("T")
+
+
+class _Local(threading.local):
+    def __init__(self) -> None:
+        #: The functions being traced, outermost first. None is one whose trace JAX keeps out of our reach.
+        self.tracing: list[Function | None] = []
+
+
+_local = _Local()
+#: For a traced function, and for each jaxpr and lowering made from it: the readings that it has baked in.
+_readings: weakref.WeakKeyDictionary[Any, set["Reading"]] = weakref.WeakKeyDictionary()
+
+
+class Reading:
+    """One value of something mutable, as traced code has read it."""
+
+    def __init__(self, what: str) -> None:
+        self.what, self.is_stale = what, False
+        self.functions: weakref.WeakSet[Function] = weakref.WeakSet()
+        self.is_out_of_reach = False
+
+    def bake_in(self) -> None:
+        """Notes that all the functions being traced depend on this."""
+        self.is_out_of_reach |= None in _local.tracing or _is_cached_elsewhere()
+        for fun in filter(None, _local.tracing):
+            self.functions.add(fun)
+            _readings.setdefault(fun, set()).add(self)
+
+    def expire(self) -> None:
+        self.is_stale = True
+        functions = list(self.functions)
+        for fun in functions:
+            _readings.pop(fun, None)
+        if self.is_out_of_reach:
+            jax.clear_caches()
+        elif functions:
+            compat.evict_traces(functions)
+
+
+def is_tracing() -> bool:
+    return bool(_local.tracing) or _is_cached_elsewhere()
+
+
+def _is_cached_elsewhere() -> bool:
+    return any(map(compat.may_be_cached_elsewhere, traces.ancestors(compat.current_trace())))
+
+
+def while_tracing(fun: Function | None, trace: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """Calls `trace`, which traces `fun` or finds its trace in a cache."""
+    enclosing = _local.tracing
+    try:
+        _local.tracing = [*enclosing, fun]
+        result = trace(*args, **kwargs)
+    finally:
+        _local.tracing = enclosing
+    if _readings and fun is not None:
+        _inherit(_readings.get(fun, ()))
+    return result
+
+
+def note_jit(fun: Function, jaxpr: compat.Jaxpr) -> None:
+    """Sees each trace of a jitted function, cached or not."""
+    if _readings and (readings := _readings.get(fun)):
+        _readings.setdefault(jaxpr, set(readings))
+        _inherit(readings)
+
+
+def _inherit(readings: Iterable[Reading]) -> None:
+    for reading in list(readings):
+        reading.bake_in()
+        if reading.is_stale:  # another thread has changed it meanwhile
+            reading.expire()
+
+
+def is_stale(jaxpr: compat.Jaxpr) -> bool:
+    return bool(_readings) and any(reading.is_stale for reading in _readings.get(jaxpr, ()))
+
+
+# What is compiled ahead of time cannot be traced again, so it refuses to run instead.
+
+
+def lower(original: Function) -> Function:
+    def lower(traced: Any, /, **options: Any) -> Any:
+        lowered = original(traced, **options)
+        if readings := _readings.get(traced.jaxpr):
+            _readings[lowered] = readings
+        return lowered
+
+    return lower
+
+
+def compile(original: Function) -> Function:
+    def compile(lowered: Any, /, *args: Any, **options: Any) -> Any:
+        compiled = original(lowered, *args, **options)
+        if readings := _readings.get(lowered):
+            compat.redirect_calls(compiled, _while_fresh(copy.copy(compiled), readings))
+        return compiled
+
+    return compile
+
+
+def _while_fresh(compiled: Function, readings: set[Reading]) -> Function:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        for reading in (reading for reading in readings if reading.is_stale):
+            raise refusal(
+                f"This function was compiled ahead of time with the value of {reading.what}, which has changed "
+                "since. Pass the Store as an argument, or close over store.copy() to keep the old values."
+            )
+        return compiled(*args, **kwargs)
+
+    return call

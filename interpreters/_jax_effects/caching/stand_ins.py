@@ -1,0 +1,65 @@
+"""Makes JAX forget traces that can never be used again.
+
+JAX keeps a function's traces as long as the function lives. But one made under a handler's clause is useless once
+that clause is gone, so it is cached under a stand-in for the function that dies with the clause.
+"""
+
+import weakref
+from typing import Any
+
+from _jax_effects.compat import Function
+from _jax_effects.core import context, traces
+
+
+class _StandIns:
+    def __init__(self, key: tuple[int, ...], keepers: list[Any]) -> None:
+        self.of: weakref.WeakKeyDictionary[Function, Function] = weakref.WeakKeyDictionary()
+        self.calls: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+        self.watching = [weakref.ref(keeper, lambda _, table=_tables: table.pop(key, None)) for keeper in keepers]
+
+
+_tables: dict[tuple[int, ...], _StandIns] = {}
+
+
+def _held() -> tuple[context.OpenBlock, ...]:
+    return (context.local.context or context.ROOT).held
+
+
+def _current() -> _StandIns | None:
+    keepers = [keeper for layer in context.layers() for keeper in layer.keepers()]
+    if any(block.is_suspended() or block.is_abandoned for block in _held()):
+        keepers.append(_held)  # any lasting object: code outside a suspended block must not find the block's traces
+    if not keepers:
+        return None
+    key = tuple(map(id, keepers))
+    return _tables.get(key) or _tables.setdefault(key, _StandIns(key, keepers))
+
+
+def stand_in(fun: Function) -> Function:
+    """What to give JAX's caches in place of `fun`."""
+    table = _current()
+    if table is None or hasattr(fun, "_stands_in"):
+        return fun
+    if fun not in table.of:
+        target: Any = weakref.ref(fun)
+        call: Any = traces.wraps(fun)(lambda *args, **kwargs: target()(*args, **kwargs))
+        call._stands_in = True
+        del call.__wrapped__
+        table.of[fun] = call
+    return table.of[fun]
+
+
+def forget(fun: Function) -> None:
+    for table in list(_tables.values()):
+        table.of.pop(fun, None)
+
+
+def has_lasted(jaxpr: Any) -> bool:
+    """Whether a jitted call may enter JAX's C++ cache, which would keep its executable after the clause is gone."""
+    if _held():
+        return False  # that cache would also answer the calls made while the generator is suspended
+    table = _current()
+    if table is None:
+        return True
+    table.calls[jaxpr] = table.calls.get(jaxpr, 0) + 1
+    return table.calls[jaxpr] > 8

@@ -1,0 +1,18 @@
+"""x"""
+
+from .versions import *
+
+try:
+    from .aliases import *
+    from .avals import *
+    from .custom import *
+    from .jaxprs import *
+    from .jit import *
+    from .options import *
+    from .patch_points import *
+    from .primitives import *
+    from .sources import *
+    from .trace_purposes import *
+    from .tracing import *
+except (ImportError, AttributeError, KeyError) as error:
+    raise unsupported_jax(error) from error

@@ -1,0 +1,58 @@
+"""x"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax._src import (
+    core,
+    util,
+)
+from jax._src import linear_util as lu
+from jax._src.interpreters import partial_eval as pe
+from jax._src.state.types import AccumEffect, WriteEffect
+
+from .aliases import Aval, Eqn, Jaxpr, untyped_core
+
+ClosedJaxpr: Any = untyped_core.ClosedJaxpr if jax.__version_info__ < (0, 11) else core.Jaxpr
+Var: Any = core.Var
+JAXPR_TYPES: tuple[Any, ...] = (core.Jaxpr, ClosedJaxpr)
+cached_per_jaxpr: Callable[..., Any] = util.weakref_lru_cache
+
+
+def trace_flat(fun: Callable[..., Sequence[Any]], avals: Sequence[Aval]) -> Jaxpr:
+    debug = core.DebugInfo("with_state", getattr(fun, "__name__", "body"), None, None)
+    jaxpr, _, consts = pe.trace_to_jaxpr_dynamic(lu.wrap_init(fun, debug_info=debug), avals)
+    return ClosedJaxpr(jaxpr, consts)
+
+
+def closed(jaxpr: Jaxpr) -> Jaxpr:
+    return jaxpr if isinstance(jaxpr, ClosedJaxpr) else ClosedJaxpr(jaxpr, ())
+
+
+def without_constants(jaxpr: Jaxpr) -> Jaxpr:
+    """`jaxpr` with its constants as its first inputs."""
+    return ClosedJaxpr(pe.convert_constvars_jaxpr(jaxpr.jaxpr), ())
+
+
+def with_equations(
+    jaxpr: Jaxpr, eqns: Sequence[Eqn], invars: Sequence[Any], outvars: Sequence[Any], consts: dict[Any, Any]
+) -> Jaxpr:
+    """A closed jaxpr made of parts of `jaxpr`."""
+    debug = closed(jaxpr).jaxpr.debug_info.with_unknown_names()
+    found = pe.make_jaxpr_effects(list(consts), invars, outvars, eqns)
+    part = untyped_core.Jaxpr(list(consts), invars, outvars, eqns, found, debug)
+    return ClosedJaxpr(part, list(consts.values()))
+
+
+def evaluate(jaxpr: Jaxpr, *args: Any, keep_lines: bool = True) -> list[Any]:
+    jaxpr = closed(jaxpr)
+    return core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *args, propagate_source_info=keep_lines)
+
+
+def writes_refs(jaxpr: Jaxpr) -> bool:
+    return any(isinstance(effect, WriteEffect | AccumEffect) for effect in jaxpr.effects)
+
+
+def linearized_jaxpr(result: Sequence[Any]) -> Jaxpr:
+    return result[2]

@@ -1,0 +1,107 @@
+"""Python that JAX keeps and runs later, outside the program's order: callbacks and the rules of users' primitives.
+
+State, keys and logs are out of its reach. Callbacks and `hijax` rules see the scope and the clauses of their call.
+"""
+
+import copy
+import functools
+from typing import Any
+
+from _jax_effects import compat
+from _jax_effects.compat import Function
+from _jax_effects.core import context, requests
+from _jax_effects.core.guards import NoEffects
+
+from .custom.call import CustomCall
+
+
+def _is_jaxs_own(fun: Any) -> bool:
+    return (getattr(getattr(fun, "func", fun), "__module__", None) or "").startswith("jax.")
+
+
+class _Callback:
+    """Equal for equal callbacks and contexts, so that calling one again outside `jit` compiles nothing."""
+
+    def __init__(self, fun: Function) -> None:
+        self.fun, self.context = fun, context.current()
+        self.context.pin()
+        self.key = fun, self.context.path, self.context.view
+        functools.update_wrapper(self, fun, updated=())
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return requests.with_handler(None, self.context.run, self.fun, *args, **kwargs)
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Callback) and self.key == other.key
+
+
+def _in_this_context(fun: Any) -> Any:
+    is_needless = context.local.context is context.ROOT or not callable(fun) or _is_jaxs_own(fun)
+    return fun if is_needless else _Callback(fun)
+
+
+def callback(original: Function) -> Function:
+    """For `pure_callback`, `io_callback` and `debug.callback`."""
+
+    def call(callback: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return original(_in_this_context(callback), *args, **kwargs)
+
+    return call
+
+
+def linear_call(original: Function) -> Function:
+    def call(fun: Function, fun_transpose: Function, *args: Any, **kwargs: Any) -> Any:
+        return original(fun, _in_this_context(fun_transpose), *args, **kwargs)
+
+    return call
+
+
+def call_custom_partitioning(original: Function) -> Function:
+    """The function for one shard is traced while XLA compiles."""
+
+    def __call__(custom: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if context.local.context is context.ROOT or custom.partition is None:
+            return original(custom, *args, **kwargs)
+        twin, wrap = copy.copy(custom), _in_this_context(_in_this_context)
+
+        def partition(*args: Any) -> Any:
+            mesh, per_shard, *shardings = custom.partition(*args)
+            return mesh, wrap(per_shard), *shardings
+
+        twin.partition = partition
+        return original(twin, *args, **kwargs)
+
+    return __call__
+
+
+def call_hijax(original: Function) -> Function:
+    def __call__(primitive: Any, /, *args: Any) -> Any:
+        if _is_jaxs_own(type(primitive)):
+            return original(primitive, *args)
+        call, twin = CustomCall((), args), copy.copy(primitive)
+        reason = f"a rule of the hijax primitive {type(primitive).__name__}. Pass values in and out as usual."
+
+        def run(rule: Function, *args: Any) -> Any:
+            return call.for_later_rule().run(NoEffects(reason).run, rule, *args)
+
+        for name in (name for name in compat.HIJAX_RULES if hasattr(type(primitive), name)):
+            vars(twin)[name] = functools.partial(run, getattr(type(primitive), name), twin)
+        return original(twin, *args)
+
+    return __call__
+
+
+def transpose_rule(original: Function) -> Function:
+    """Another library's transpose rule may evaluate a jaxpr of the forward pass again, as Lineax's does."""
+
+    def rule_of(primitive: Any) -> Function:
+        rule = original(primitive)
+        if requests.local.handler is None or not compat.is_foreign(primitive):
+            return rule
+        guard = NoEffects(f"the transpose rule of '{primitive.name}'. Pass values in and out as usual.")
+        return functools.partial(context.current().within(requests.Recomputing()).run, guard.run, rule)
+
+    return rule_of

@@ -1,0 +1,51 @@
+"""x"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from _jax_effects import compat
+from _jax_effects.compat import Jaxpr, Params, Values
+from _jax_effects.core import traces
+from _jax_effects.discharge.hoisting import hoisted_in
+from _jax_effects.discharge.rebuilding import ONCE, cross, discharge, identify, runner
+from _jax_effects.discharge.rules import Crossing
+
+
+def discharge_call(
+    primitive: Any, args: Values, params: Params, bind: Callable[[Jaxpr, Values, Params], Values]
+) -> Values:
+    """A body that runs once. `bind` gets it with further inputs and outputs after its own."""
+    body = params["jaxpr"]
+    if hoisted_in(body):
+        return compat.evaluate(body, *args)
+
+    def rebuild(crossing: Crossing, *inputs: Values) -> Any:
+        pure, out_tree = traces.trace_call(functools.partial(crossing.run, runner(body)), inputs)
+        return jax.tree.unflatten(out_tree, bind(pure, jax.tree.leaves(inputs), params))
+
+    return discharge(cross([body], ONCE), args, rebuild, body, identify(primitive, params, body))
+
+
+def bind_pure_jit(body: Jaxpr, args: Values, params: Params) -> Values:
+    def padded(name: str, count: int, filler: Any) -> tuple[Any, ...]:
+        return params[name] + (filler,) * (count - len(params[name]))
+
+    inputs, outputs = len(args), len(body.out_avals)
+    changes = {
+        "jaxpr": body,
+        "in_shardings": padded("in_shardings", inputs, compat.UNSPECIFIED),
+        "in_layouts": padded("in_layouts", inputs, None),
+        "donated_invars": padded("donated_invars", inputs, False),
+        "out_shardings": padded("out_shardings", outputs, compat.UNSPECIFIED),
+        "out_layouts": padded("out_layouts", outputs, None),
+    }
+    return compat.jit_p.bind(*args, **params | changes)
+
+
+def inline_call(primitive: Any, args: Values, params: Params) -> Values:
+    """A call that only annotates its body for the compiler."""
+    (body,) = compat.bodies_in(params)
+    return compat.evaluate(body, *args)

@@ -1,0 +1,94 @@
+"""x"""
+
+import functools
+import inspect
+from typing import Any
+
+import jax
+
+from _jax_effects import compat
+from _jax_effects.compat import Function
+from _jax_effects.core import context, requests, traces
+from _jax_effects.discharge.capture import close_over_reads
+from _jax_effects.discharge.equations import refuse_mutations
+from _jax_effects.discharge.hoisting import hoist
+
+
+def _capturing(fun: Function) -> Function:
+    """For a function of `custom_root`, which JAX runs as often as it likes. Its last argument is the data."""
+    site = compat.current_trace()
+
+    @traces.wraps(fun)
+    def closed(*args: Any) -> Any:
+        jaxpr, out_tree = traces.trace_call(functools.partial(fun, *args[:-1]), args[-1:])
+        refuse_mutations("custom_root", [jaxpr])
+        with compat.under_trace(site):
+            hoist(jaxpr, [None] * len(jaxpr.in_avals))
+            jaxpr = close_over_reads(jaxpr, guard=False)
+        return jax.tree.unflatten(out_tree, compat.evaluate(jaxpr, *jax.tree.leaves(args[-1])))
+
+    return closed
+
+
+def make_jaxpr(original: Function) -> Function:
+    def capturing(*args: Any, **kwargs: Any) -> Function:
+        trace = original(*args, **kwargs)
+
+        @functools.wraps(trace)
+        def traced(*args: Any, **kwargs: Any) -> Any:
+            result = trace(*args, **kwargs)
+            jaxpr, *shapes = result if isinstance(result, tuple) else (result,)
+            if requests.local.handler is None or compat.EFFECT not in jaxpr.effects:
+                return result
+            jaxpr = close_over_reads(jaxpr)
+            return (jaxpr, *shapes) if shapes else jaxpr
+
+        return traced
+
+    return capturing
+
+
+def custom_root(original: Function) -> Function:
+    def capturing(f: Any, initial_guess: Any, solve: Any, tangent_solve: Any, *args: Any, **kwargs: Any) -> Any:
+        if requests.local.handler is not None:
+            f, solve, tangent_solve = (_capturing(fun) for fun in (f, solve, tangent_solve))
+        return original(f, initial_guess, solve, tangent_solve, *args, **kwargs)
+
+    return capturing
+
+
+def _may_use_context() -> bool:
+    return requests.local.handler is not None or any(layer.replaces_calls for layer in context.layers())
+
+
+def _uses_context(converted: Any) -> bool:
+    """Whether Python that has been closure-converted could mean something else when it is run later."""
+    return any(layer.replaces_calls for layer in context.layers()) or compat.EFFECT in converted.jaxpr.effects
+
+
+def equinox_closure_convert(original: Function) -> Function:
+    """Equinox does not trace a function without a closure. Lineax would give its slots a gradient of zero."""
+
+    def convert(fn: Any, *args: Any, **kwargs: Any) -> Any:
+        if _may_use_context() and inspect.isfunction(fn) and fn.__closure__ is None:
+            converted = original(lambda *args, **kwargs: fn(*args, **kwargs), *args, **kwargs)
+            if _uses_context(converted):
+                return converted
+        return original(fn, *args, **kwargs)
+
+    return convert
+
+
+def lineax_operator(original: Function) -> Function:
+    """`closure_convert=False` says that a function has no closure. Its slots must become arguments all the same."""
+
+    def __init__(*args: Any, **kwargs: Any) -> None:
+        call = inspect.signature(original).bind(*args, **kwargs)
+        if _may_use_context() and not call.arguments.get("closure_convert", True):
+            original(**call.arguments | {"closure_convert": True})
+            converted = call.arguments["self"].fn
+            if hasattr(converted, "jaxpr") and _uses_context(converted):
+                return
+        original(*args, **kwargs)
+
+    return __init__

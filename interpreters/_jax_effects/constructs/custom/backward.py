@@ -1,0 +1,154 @@
+"""What a backward rule may do, and what it sees of its forward pass."""
+
+import dataclasses
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, TypeVar
+
+import jax
+from jax.custom_derivatives import SymbolicZero
+
+from _jax_effects import compat
+from _jax_effects.compat import Jaxpr, Trace, Values
+from _jax_effects.core import context, traces
+from _jax_effects.core.errors import refusal
+from _jax_effects.core.lanes import JACOBIAN_AXIS, VmapLanes
+from _jax_effects.core.requests import Address, Handler, Request, perform
+
+from .forward import anchored
+
+T = TypeVar("T")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Seen:
+    """What a forward pass read and changed. It travels to the backward rule among the residuals."""
+
+    answers: list[Values]
+    read: tuple[Request, ...] = dataclasses.field(metadata={"static": True})
+    changed: frozenset[Address] = dataclasses.field(metadata={"static": True})
+
+
+class Recorder(Handler):
+    """Around a forward rule."""
+
+    def __init__(self) -> None:
+        self.answers: dict[Request, Values] = {}
+        self.changed: set[Address] = set()
+
+    def answer(self, request: Request, args: Values) -> Values:
+        results = perform(request, *args)
+        if request.mutates:
+            self.changed.add(request.address)
+        elif request.remembered:
+            self.answers.setdefault(request, list(results))
+        return results
+
+    def seen(self) -> Seen:
+        kept = {request: values for request, values in self.answers.items() if request.address not in self.changed}
+        return Seen(list(kept.values()), tuple(kept), frozenset(self.changed))
+
+
+class Backward(Handler):
+    """Around a backward rule."""
+
+    def __init__(self, seen: Seen, cotangents: Any) -> None:
+        self.answers = {request.address: values for request, values in zip(seen.read, seen.answers, strict=True)}
+        self.changed = set(seen.changed)
+        self.cotangents = [leaf for leaf in jax.tree.leaves(cotangents) if not isinstance(leaf, SymbolicZero)]
+
+    def answer(self, request: Request, args: Values) -> Values:
+        address = request.address
+        if not request.matters_later:
+            return ()
+        if address.stacks:
+            raise refusal(f"A backward rule cannot use the stacked slot {request}. Pass its value as a residual.")
+        if request.remembered and address in self.changed:
+            raise refusal(
+                f"A backward rule reads {request}, which its own custom_vjp function has changed, so the value "
+                "that the forward pass saw is gone. Pass that value (a random key, say) as a residual."
+            )
+        if request.remembered and address in self.answers:
+            return self.answers[address]
+        request.check_backward()
+        if request.mutates:
+            if not all(map(request.must_be_common, self._summed_axes())):
+                raise refusal(
+                    f"A backward rule has an effect on {request} in each lane of a vmap or shard_map, but the result "
+                    "of its function is the same in all lanes, so JAX hands it their summed cotangent. Call the "
+                    "function outside the lanes, or count once with add_state(..., shared=True)."
+                )
+            if address in self.answers:
+                self.changed.add(address)
+        return perform(anchored(request), *args)
+
+    def _summed_axes(self) -> Iterable[Hashable]:
+        if not self.cotangents:
+            return
+        tracers = [tracer for leaf in self.cotangents for tracer in traces.peel(leaf)]
+        for trace in itertools.takewhile(lambda trace: trace is not _local.backward_trace, traces.chain(self.base)):
+            if isinstance(trace, compat.BatchTrace) and not any(map((lanes := VmapLanes(trace)).varies, tracers)):
+                yield from {lanes.name} - {JACOBIAN_AXIS}
+        if compat.checks_vma():
+            varying = [compat.varying_axes(jax.typeof(leaf)) for leaf in self.cotangents]
+            yield from set(jax.sharding.get_abstract_mesh().manual_axes).difference(*varying)
+
+
+#: For each effect that serves later rules: makes a layer that keeps its requests for whatever serves them then.
+placeholder_layers: list[Callable[[], context.Layer]] = []
+
+
+def traced_before_it_runs(rule: Callable[..., T]) -> Callable[..., T]:
+    """For the rule of a `custom_gradient`, which JAX traces in the forward pass and replays in the backward one."""
+
+    @traces.wraps(rule)
+    def trace(*args: Any) -> T:
+        current = context.current()
+        layers = [make() for make in placeholder_layers]
+        missing = [layer for layer in layers if type(layer) not in map(type, current.layers)]
+        # Any handler turns on the hooks that make the rule's constructs pure.
+        return current.within(*missing).run(Handler().run, rule, *args)
+
+    return trace
+
+
+class _Local(threading.local):
+    #: The trace in which the innermost backward pass runs. Any `vmap` above it was part of the forward pass.
+    backward_trace: Trace = None
+
+
+_local = _Local()
+_linearized_under: weakref.WeakKeyDictionary[Jaxpr, tuple[context.Layer, ...]] = weakref.WeakKeyDictionary()
+
+
+def note_linearized(jaxpr: Jaxpr) -> None:
+    _linearized_under[jaxpr] = context.layers()
+
+
+def backward_pass(jaxpr: Jaxpr, run: Callable[[], T]) -> T:
+    """Runs a backward pass, which must not reach a handler that was not there for the forward pass."""
+    layers = context.layers()
+    original = _linearized_under.get(jaxpr, layers)
+    strangers = [layer for layer in layers if layer not in original and not layer.serves_later_rules]
+    previous = _local.backward_trace
+    try:
+        _local.backward_trace = compat.current_trace()
+        return _Strangers(strangers).run(run) if strangers else run()
+    finally:
+        _local.backward_trace = previous
+
+
+class _Strangers(Handler):
+    def __init__(self, layers: list[context.Layer]) -> None:
+        self.owners = [layer.owner for layer in layers]
+
+    def answer(self, request: Request, args: Values) -> Values:
+        if request.address.owner in self.owners:
+            raise refusal(
+                f"A backward rule uses {request} after the with_state of its forward pass has returned. Take the "
+                "whole gradient inside one with_state."
+            )
+        return perform(request, *args)

@@ -1,0 +1,94 @@
+"""One call of a function with custom rules. Whenever JAX runs them, they see that call's scope and handlers."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+from _jax_effects import compat
+from _jax_effects.caching import staleness
+from _jax_effects.compat import Function, Values
+from _jax_effects.core import context, traces
+
+from .backward import Backward, Seen
+from .forward import AtCallSite, Late
+from .limits import LimitedRule, RuleLimits
+
+
+class CustomCall:
+    """Rules keep this, so once the call is over it holds no tracers of ours."""
+
+    def __init__(self, static_argnums: Sequence[int], args: Values) -> None:
+        self.context = context.current()
+        # A jitted block keeps these rules, and with them this scope.
+        self.context.pin()
+        self.static_argnums = [index % len(args) for index in static_argnums]
+        self.site: AtCallSite | None = None
+        self.limits = list(dict.fromkeys(layer for layer in self.context.layers if isinstance(layer, RuleLimits)))
+
+    def split(self, args: Values) -> tuple[list[Any], tuple[Any, ...]]:
+        dynamic = tuple(arg for index, arg in enumerate(args) if index not in self.static_argnums)
+        return [args[index] for index in self.static_argnums], dynamic
+
+    def merge(self, static: Values, dynamic: Values) -> list[Any]:
+        args = list(dynamic)
+        for index, arg in sorted(zip(self.static_argnums, static, strict=True), key=lambda pair: pair[0]):
+            args.insert(index, arg)
+        return args
+
+    def run(self, fun: Function, *args: Any) -> Any:
+        """Runs the function or a forward rule, whenever JAX chooses to."""
+        site, fun = self.site, fun if self.site else _traced_later(fun)
+        if not self.context.handles_requests:
+            return self.context.run(fun, *args)
+        if site and site.base is None and traces.level(compat.current_trace()) is traces.level(site.call_site):
+            return site.run(fun, *args)
+        context.current().pin()
+        return self.context.run(Late().run, self._limited(fun, forward=True), *args)
+
+    def for_later_rule(self) -> context.Context:
+        """The call's context, but with the logs of the code that is running now."""
+        ambient = context.current()
+        if ambient is self.context is context.ROOT:
+            return ambient
+        ambient.pin()
+        layers = [layer for layer in self.context.layers if not layer.serves_later_rules]
+        layers += [layer for layer in ambient.layers if layer.serves_later_rules]
+        restored = context.Context(self.context.path, tuple(layers), self.context)
+        restored.pin()
+        return restored
+
+    def run_backward(self, fun: Function, seen: Seen, cotangents: Any, *args: Any) -> Any:
+        restored, fun = self.for_later_rule(), _traced_later(fun)
+        if not restored.handles_requests:
+            return restored.run(fun, *args)
+        return restored.run(Backward(seen, cotangents).run, self._limited(fun, forward=False), *args)
+
+    def _limited(self, rule: Function, *, forward: bool) -> Function:
+        for limits in self.limits:
+            rule = functools.partial(LimitedRule(limits, forward=forward).run, rule)
+        return rule
+
+
+def _traced_later(rule: Function) -> Function:
+    """JAX keeps the trace of such a rule inside the jaxprs that call it, where we cannot find it again."""
+    is_staged = isinstance(traces.level(compat.current_trace()), compat.StagingTrace)
+    return functools.partial(staleness.while_tracing, None, rule) if is_staged else rule
+
+
+def positional(custom: Any, args: Values, kwargs: dict[str, Any]) -> Values | None:
+    """All arguments by position. None if they do not fit the function, which JAX then reports itself."""
+    try:
+        return compat.resolve_kwargs(custom.fun, args, kwargs)
+    except TypeError:
+        return None
+
+
+def clone(custom: Any) -> Any:
+    twin = object.__new__(type(custom))
+    vars(twin).update(vars(custom))
+    return twin
+
+
+def like(fun: Function, replacement: Function) -> Function:
+    """`replacement` under the name and signature of `fun`, which appear in jaxprs and in JAX's errors."""
+    return traces.wraps(fun)(lambda *args: replacement(*args))

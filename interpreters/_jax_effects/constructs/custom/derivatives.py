@@ -1,0 +1,215 @@
+"""The rules for `custom_jvp` and `custom_vjp`.
+
+JAX runs either the function or one of its rules, and so do we: Python without effects runs exactly as often as it
+would without this library. What JAX runs at once makes its requests at the call site. What JAX would stage is
+staged here first, and if it has effects it becomes a pure custom function with further arguments and results.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import lax
+
+from _jax_effects import compat
+from _jax_effects.compat import Eqn, Function, Jaxpr, Values
+from _jax_effects.core import context, requests, traces
+from _jax_effects.core.guards import unsupported
+from _jax_effects.core.requests import is_request, request_of
+from _jax_effects.discharge.dataflow import NONE, Labels, propagate
+from _jax_effects.discharge.equations import first_request
+from _jax_effects.discharge.hoisting import hoist
+from _jax_effects.discharge.rebuilding import cross
+from _jax_effects.discharge.rules import Crossing, Passage, Runs
+from _jax_effects.discharge.unknown_tangents import forbid_derivative, hidden_from_rule, zero_tangent
+
+from .backward import Recorder, traced_before_it_runs
+from .call import CustomCall, clone, like, positional
+from .forward import AtCallSite
+from .limits import RuleLimits
+
+
+def _recorded(fwd: Function, *args: Any) -> Any:
+    recorder = Recorder()
+    pair = recorder.run(fwd, *args) if context.current().handles_requests else fwd(*args)
+    # JAX reports a malformed result itself.
+    return (pair[0], (pair[1], recorder.seen())) if isinstance(pair, tuple | list) and len(pair) == 2 else pair
+
+
+def call_custom_derivative(jax_call: Function, custom: Any, args: Values, kwargs: dict[str, Any]) -> Any:
+    is_jvp = hasattr(custom, "jvp")
+    resolved = positional(custom, args, kwargs)
+    if resolved is None or not (custom.jvp if is_jvp else custom.fwd and custom.bwd):
+        return jax_call(custom, *args, **kwargs)
+    args = resolved
+    call, fun, trace = CustomCall(custom.nondiff_argnums, args), custom.fun, compat.current_trace()
+    if compat.hides_its_rules(custom):
+        call.limits.append(RuleLimits("a custom_vjp with generic_batching", recomputed=False, unmasked=True))
+    if not is_jvp and (fwd := compat.around_gradient_rule(custom.fwd, traced_before_it_runs)) is not custom.fwd:
+        custom = clone(custom)
+        custom.fwd = fwd
+    static, dynamic = call.split(args)
+    leaves = jax.tree.leaves(dynamic)
+    handled = call.context.handles_requests
+    staged = handled and _is_staged(trace, leaves)
+    if staged:
+        static = jax.tree.map(_stop_tangent, static) if any(map(traces.is_traced, jax.tree.leaves(static))) else static
+        body, out_tree = traces.trace_call(lambda *values: custom.fun(*call.merge(static, values)), dynamic)
+        if compat.EFFECT in body.effects:
+            return _call_with_effects(jax_call, custom, call, static, dynamic, body, out_tree)
+
+        def fun(*args: Any) -> Any:
+            return jax.tree.unflatten(out_tree, compat.evaluate(body, *jax.tree.leaves(call.split(args)[1])))
+
+    wrapped = clone(custom)
+    wrapped.fun = like(custom.fun, fun if staged else functools.partial(call.run, fun))
+    if is_jvp:
+        wrapped.jvp = like(custom.jvp, functools.partial(call.run, custom.jvp))
+    else:
+        wrapped.fwd = like(custom.fwd, functools.partial(call.run, _recorded, custom.fwd))
+        # That option has JAX stage the rule, out of the call site's reach. It only pays where the call is staged.
+        wrapped.optimize_remat &= staged or not handled
+        wrapped.bwd = like(custom.bwd, functools.partial(_backward, call, custom.bwd))
+    site = call.site = AtCallSite(trace, leaves)
+    try:
+        result = jax_call(wrapped, *args)
+    finally:
+        call.site = None
+    if not site.perturbed:
+        return result
+    return _forbid_through_reads(result, site.perturbed, _reads_behind_results(custom.fun, call, static, dynamic), {})
+
+
+def _is_staged(trace: compat.Trace, arguments: Values) -> bool:
+    """Whether JAX would trace the function now and its rules later, rather than run one of them at once."""
+    if any(traces.has_tangent(argument, trace) for argument in arguments):
+        return False
+    if compat.folds_constants() and not any(map(traces.is_traced, arguments)):
+        return False
+    return any(
+        isinstance(link, compat.StagingTrace)
+        or (isinstance(link, compat.PartialEvalTrace) and not compat.runs_known_part_once(link))
+        for link in traces.chain(trace)
+    )
+
+
+def _stop_tangent(leaf: Any) -> Any:
+    return lax.stop_gradient(leaf) if traces.is_traced(leaf) else leaf
+
+
+def _backward(call: CustomCall, bwd: Function, *args: Any) -> Any:
+    count = len(call.static_argnums)
+    (residuals, seen), cotangents = args[count : count + 2]
+    return call.run_backward(bwd, seen, cotangents, *args[:count], residuals, *args[count + 1 :])
+
+
+def _reads_behind_results(fun: Function, call: CustomCall, static: Values, dynamic: Values) -> list[Labels] | None:
+    try:
+        return _reads_behind(traces.trace_call(lambda *values: fun(*call.merge(static, values)), dynamic)[0])
+    except traces.NEEDS_VALUES:
+        return None
+
+
+def _reads_behind(body: Jaxpr) -> list[Labels]:
+    """For each result of `body`, the addresses that it may depend on differentiably."""
+    stored: dict[Any, Labels] = {}
+
+    def rule(eqn: Eqn, operands: list[Labels]) -> Sequence[Labels] | None:
+        if eqn.primitive.name == "stop_gradient":
+            return [NONE]
+        if not is_request(eqn) or (request := request_of(eqn.params)) is None:
+            return None
+        labels = stored[request.address] = stored.get(request.address, frozenset([request.address])).union(*operands)
+        return [labels] * len(eqn.outvars)
+
+    return propagate(body, [NONE] * len(body.in_avals), rule)
+
+
+def _forbid_through_reads(
+    result: Any, reads: dict[Any, list[Any]], behind: list[Labels] | None, lines: dict[Any, Any]
+) -> Any:
+    leaves, tree = jax.tree.flatten(result)
+    for index, labels in enumerate(behind or [frozenset(reads)] * len(leaves)):
+        for address in (address for address in reads if address in labels):
+            with compat.at_source(lines.get(address) or compat.source_here()):
+                leaves[index] = forbid_derivative(leaves[index], reads[address], str(address))
+    return jax.tree.unflatten(tree, leaves)
+
+
+def _call_with_effects(
+    jax_call: Function, custom: Any, call: CustomCall, static: Values, dynamic: Values, body: Jaxpr, out_tree: Any
+) -> Any:
+    leaves = jax.tree.leaves(dynamic)
+    if not compat.is_plain_custom_function(custom):
+        raise unsupported(type(custom).__name__, first_request([body]))
+    hoist(body, leaves)
+    crossing = cross([body], Passage(Runs.OR_RULE))
+    inputs = crossing.enter()
+
+    def purely(fun: Function, inputs: Any, *args: Any) -> tuple[Any, Any]:
+        result, *effects = crossing.run(fun, args, *inputs)
+        return result, effects
+
+    def replay(*leaves: Any) -> Any:
+        return jax.tree.unflatten(out_tree, compat.evaluate(body, *leaves))
+
+    def pure(inputs: Any, dynamic: Values) -> Any:
+        return call.run(purely, replay, inputs, *jax.tree.leaves(dynamic))
+
+    def rule(fun: Function, inputs: Any, *args: Any) -> Any:
+        return call.run(purely, fun, inputs, *args)
+
+    pure_custom = clone(custom)
+    pure_custom.fun, pure_custom.nondiff_argnums = _named_like(custom.fun, pure), ()
+    define_rules = _define_jvp if isinstance(custom, jax.custom_jvp) else _define_vjp
+    define_rules(pure_custom, custom, call, crossing, static, rule)
+    result, effects = jax_call(pure_custom, hidden_from_rule(inputs, leaves), dynamic)
+
+    channels = list(crossing.channels.values())
+    reads: dict[Any, list[Any]] = {}
+    for channel, *values in zip(channels, *inputs, strict=True):
+        reads.setdefault(channel.request.address, []).extend(jax.tree.leaves(values))
+    sources = leaves + jax.tree.leaves(inputs)
+    for channel, *values in zip(channels, *effects, strict=True):
+        mark = functools.partial(forbid_derivative, sources=sources, names=str(channel.request))
+        channel.leave(*jax.tree.map(mark, values))
+    lines = {channel.request.address: channel.sites[0].source for channel in channels}
+    return _forbid_through_reads(result, reads, _reads_behind(body), lines)
+
+
+def _named_like(fun: Function, replacement: Any) -> Function:
+    replacement.__name__ = replacement.__qualname__ = getattr(fun, "__name__", "custom")
+    return replacement
+
+
+def _define_jvp(pure: Any, custom: Any, call: CustomCall, crossing: Crossing, static: Values, rule: Function) -> None:
+    def zero(value: Any) -> Any:
+        return zero_tangent(value) if custom.symbolic_zeros else compat.zeros(zero_tangent(value).aval)
+
+    def jvp(primals: Any, tangents: Any) -> Any:
+        (out, dot), effects = rule(custom.jvp, primals[0], *static, primals[1], tangents[1])
+        return (out, effects), (dot, jax.tree.map(zero, effects))
+
+    pure.jvp = _named_like(custom.jvp, jvp)
+
+
+def _define_vjp(pure: Any, custom: Any, call: CustomCall, crossing: Crossing, static: Values, rule: Function) -> None:
+    def forward(*args: Any) -> Any:
+        # The backward rule sees all that the function reads, even if the forward rule does not read it.
+        for channel in crossing.channels.values():
+            if channel.request.remembered and not any(site.request.mutates for site in channel.sites):
+                requests.perform(channel.request)
+        return custom.fwd(*args)
+
+    def fwd(inputs: Any, dynamic: Values) -> Any:
+        if custom.symbolic_zeros:
+            inputs = jax.tree.map(lambda primal: primal.value, inputs)
+        (out, residuals), effects = rule(_recorded, inputs, forward, *call.merge(static, dynamic))
+        return (out, effects), residuals
+
+    def bwd(residuals: Any, cotangents: Any) -> Any:
+        results = _backward(call, custom.bwd, *static, residuals, cotangents[0])
+        return None, tuple(results) if isinstance(results, list) else results
+
+    pure.fwd, pure.bwd = _named_like(custom.fwd, fwd), _named_like(custom.bwd, bwd)

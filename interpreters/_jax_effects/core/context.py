@@ -1,0 +1,213 @@
+"""What traced Python can see (the scope, slot types, clauses), and how that enters JAX's cache keys.
+
+A context holds no tracers, so a custom rule may keep one and run under it later.
+"""
+
+import threading
+import types
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+import jax
+
+from _jax_effects import compat
+
+from . import traces
+from .errors import EffectError, refusal
+
+T = TypeVar("T")
+
+cache_key: Any = jax.make_user_context(None)
+
+
+class Layer:
+    """One thing that an enclosing call makes visible, such as the slots of a `with_state`."""
+
+    #: The `Address.owner` of the requests that it handles, if any.
+    owner: Hashable = None
+    #: Whether it serves the backward rules that run under it, wherever their forward call was made.
+    serves_later_rules = False
+    #: Whether it changes what Python calls do, which leaves no equation behind to tell of it.
+    replaces_calls = False
+
+    def view(self, path: str) -> Hashable:
+        """All that code in the scope `path` can learn from this layer. Equal views share traces."""
+        raise NotImplementedError
+
+    def keepers(self) -> Sequence[Any]:
+        """Objects without any of which this layer's view can never come up again."""
+        return ()
+
+    def notice(self, jaxpr: compat.Jaxpr) -> None:
+        """Sees each jaxpr that `jit`, `eval_shape` or `make_jaxpr` traces under this layer."""
+
+
+class _View:
+    """Stands for all contexts that look the same from inside, whatever their scopes are called."""
+
+    __slots__ = ("__weakref__", "pinned")
+
+    def __init__(self) -> None:
+        self.pinned = False
+
+
+_views: weakref.WeakValueDictionary[Hashable, _View] = weakref.WeakValueDictionary()
+_views_lock = threading.RLock()
+
+
+class Context:
+    """A scope path such as `"a/b/"`, and the enclosing layers, outermost first."""
+
+    __slots__ = ("depth", "held", "layers", "level", "parent", "path", "view")
+
+    def __init__(self, path: str, layers: tuple[Layer, ...], parent: "Context | None") -> None:
+        self.path, self.layers, self.parent = path, layers, parent
+        #: The enclosing `with` blocks that a generator or coroutine has entered.
+        self.held: tuple[OpenBlock, ...] = parent.held if parent else ()
+        # The depth keeps a scope from sharing traces with its own ancestors, which a pin cannot reach.
+        self.depth = 0 if parent is None else parent.depth + (path != parent.path)
+        self.level = weakref.ref(traces.level(compat.current_trace()) or compat.eval_trace)
+        looks = (self.depth, *(layer.view(path) for layer in layers))
+        with _views_lock:
+            self.view = _views.setdefault(looks, _View())
+        if self.view.pinned:
+            self.pin()
+
+    @property
+    def handles_requests(self) -> bool:
+        return any(layer.owner for layer in self.layers)
+
+    def within(self, *layers: Layer) -> "Context":
+        return Context(self.path, self.layers + layers, self)
+
+    def pin(self) -> None:
+        """Records that a trace depends on the scope's name, so that other scopes stop reusing it."""
+        context = self
+        while context is not None:
+            context.view.pinned = True
+            context = context.parent
+
+    def key(self) -> Hashable:
+        if not (self.path or self.held):
+            return self.view if self.layers else None
+        # A pin takes effect at the next scope entry, so a shared key must not be live in two threads.
+        return self.view, self.path if self.view.pinned else threading.get_ident(), bool(self.held)
+
+    def path_at_start_of(self, trace: compat.Trace) -> str:
+        """The scope in which `trace` began to stage its function."""
+        context = self
+        while context.parent is not None and context.level() is trace:
+            context = context.parent
+        return context.path
+
+    def run(self, fun: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        return run_under(self, self.key(), fun, *args, **kwargs)
+
+
+ROOT = Context("", (), None)
+
+
+class _Local(threading.local):
+    context: Context | None = ROOT  # None while JAX's own array functions are traced
+
+
+local = _Local()
+
+
+class NeedsContext(Exception):
+    """One of JAX's array functions called back into code with effects, so its trace cannot be shared."""
+
+
+def current() -> Context:
+    if local.context is None:
+        raise NeedsContext
+    for block in local.context.held:
+        if block.is_abandoned and local.context is block.inside:
+            block.is_abandoned = False
+            _become(*block.outside)
+            return current()
+        if block.is_suspended():
+            raise block.refusal("would also apply to this code")
+    return local.context
+
+
+def layers() -> tuple[Layer, ...]:
+    """The current layers, for a hook. Unlike `current`, this does not make an array function need the context."""
+    return (local.context or ROOT).layers
+
+
+def _become(context: Context | None, key: Hashable) -> None:
+    cache_key(key).__enter__()
+    local.context = context
+
+
+def run_under(context: Context | None, key: Hashable, fun: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    previous = local.context, cache_key.value
+    # Unlike a `finally`, this also holds if a KeyboardInterrupt lands while the context is being restored.
+    try:
+        _become(context, key)
+        result = fun(*args, **kwargs)
+        if local.context is not context:
+            _check_none_left_open(previous[0])
+        _become(*previous)
+        return result
+    except BaseException:
+        _become(*previous)
+        raise
+
+
+def _check_none_left_open(outside: Context | None) -> None:
+    for block in local.context.held if local.context else ():
+        if block.is_suspended() and not (outside and block in outside.held):
+            raise block.refusal("would end together with the call or block around it")
+
+
+class OpenBlock:
+    """One entry into a `with` block that changes the context.
+
+    The context belongs to a thread, and nothing tells us when a generator or coroutine is suspended. So if one holds
+    the block, each use of the context checks that it is running.
+    """
+
+    def __init__(self, inside: Context, holder: types.FrameType | None) -> None:
+        self.inside, self.outside = inside, (local.context, cache_key.value)
+        self.holder, self.thread = holder, threading.get_ident()
+        #: Whether it has ended at a time when its context could not be removed, as the garbage collector may do.
+        self.is_abandoned = False
+        if holder:
+            inside.held += (self,)
+        _become(inside, inside.key())
+
+    def is_suspended(self) -> bool:
+        return self.holder is not None and self.holder.f_back is None
+
+    def close(self, *, failed: bool) -> None:
+        moved = self.holder and self.thread != threading.get_ident() and self.refusal("stays in its first thread")
+        self.holder = None
+        if local.context is self.inside:
+            _become(*self.outside)
+        elif self.thread == threading.get_ident() and _descends(local.context, self.inside):
+            try:
+                if not failed:
+                    _check_none_left_open(self.inside)
+            finally:
+                _become(*self.outside)
+        else:
+            self.is_abandoned = True
+        if moved and not failed:
+            raise moved
+
+    def refusal(self, problem: str) -> EffectError:
+        name = self.holder.f_code.co_qualname if self.holder else "A generator"
+        return refusal(
+            f"'{name}' has a yield or await inside a with block of fx.scope or fx.handle, and the block {problem}. "
+            "Close the block first, or use it as the decorator of that function. If the block is meant for the "
+            "caller, decorate the function with contextlib.contextmanager."
+        )
+
+
+def _descends(context: Context | None, ancestor: Context) -> bool:
+    while context is not None and context is not ancestor:
+        context = context.parent
+    return context is ancestor

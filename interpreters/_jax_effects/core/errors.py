@@ -1,0 +1,22 @@
+"""The one exception that the library raises, and how it points at the user's code."""
+
+import linecache
+
+from _jax_effects import compat
+
+
+class EffectError(Exception):
+    """A program has no exact meaning, or its input is wrong. Nothing has changed when this is raised."""
+
+
+def refusal(message: str) -> EffectError:
+    """An `EffectError` that ends with the user's line: the one being run, or the one being replayed."""
+    place = compat.user_line(compat.source_here())
+    if place is None:
+        return EffectError(message)
+    return EffectError(f'{message}\n  File "{place[0]}", line {place[1]}\n    {linecache.getline(*place).strip()}')
+
+
+def check_options(what: object) -> None:
+    if options := compat.unsupported_options():
+        raise refusal(f"{what} cannot be used with {' and '.join(options)}, whose bodies hide effects. Turn that off.")

@@ -1,0 +1,175 @@
+"""The lanes of a `vmap` and the shards of a `shard_map`, behind one interface."""
+
+import dataclasses
+from collections.abc import Hashable, Sequence
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from _jax_effects import compat
+
+from . import context, traces
+from .errors import EffectError
+from .markers import marker
+
+#: The axis name given to the `vmap` inside `jacfwd`.
+JACOBIAN_AXIS = "<jacfwd>"
+
+
+class MayDiffer(Protocol):
+    """A request, as far as lanes need to know it."""
+
+    def differs(self) -> EffectError: ...
+
+
+class Lanes:
+    """One axis of lanes. Its methods take values from inside the lanes and give values for outside them."""
+
+    name: Hashable
+    size: Any
+    #: The name again, if it is that of a mesh axis.
+    mesh_axes: frozenset[Hashable] = frozenset()
+
+    def common(self, request: MayDiffer, values: Sequence[Any]) -> list[Any]:
+        """The values, which must be the same in all lanes."""
+        raise NotImplementedError
+
+    def total(self, value: Any) -> Any:
+        raise NotImplementedError
+
+    def gather(self, value: Any) -> Any:
+        """The value of each lane, along a new leading axis."""
+        raise NotImplementedError
+
+    def numbered(self, first: Any) -> Any:
+        """For use inside the lanes: `first` plus the lane's index."""
+        raise NotImplementedError
+
+
+class VmapLanes(Lanes):
+    """A `vmap` between the request and its handler."""
+
+    def __init__(self, trace: compat.Trace) -> None:
+        self.trace = trace
+        self.name, self.size, self.sharded_over = compat.lanes_of(trace)
+
+    def varies(self, value: Any) -> bool:
+        return compat.split_lanes(self.trace, value)[1] is not None
+
+    def common(self, request: MayDiffer, values: Sequence[Any]) -> list[Any]:
+        if any(map(self.varies, values)):
+            raise request.differs()
+        return [compat.split_lanes(self.trace, value)[0] for value in values]
+
+    def total(self, value: Any) -> Any:
+        value, dim = compat.split_lanes(self.trace, value)
+        return _sum_of_lanes(value, dim, self.size)
+
+    def gather(self, value: Any, axis: int = 0) -> Any:
+        return compat.lanes_to_axis(self.trace, value, axis)
+
+    def scatter(self, value: Any, axis: int = 0) -> Any:
+        """The inverse of `gather`."""
+        return compat.BatchTracer(self.trace, value, axis)
+
+    def numbered(self, first: Any) -> Any:
+        indices = lax.iota(first.dtype, self.size)
+        if self.sharded_over:
+            indices = jax.sharding.reshard(indices, jax.P(self.sharded_over))
+        return self.scatter(first + indices)
+
+
+@dataclasses.dataclass(frozen=True)
+class CheckedByDataflow(context.Layer):
+    """Marks the body of a `shard_map(check_vma=False)` that is staged, so that its `assert_common`s get checked."""
+
+    axes: tuple[Hashable, ...]
+
+    def view(self, path: str) -> Hashable:
+        return self
+
+
+class NeedsDataflow(EffectError):
+    """Asks the enclosing `shard_map` to start again under `CheckedByDataflow`."""
+
+    def __init__(self, axis: Hashable, request: MayDiffer) -> None:
+        super().__init__(f"Nothing can check here that all shards give {request} the same value. Use check_vma=True.")
+        self.axis = axis
+
+
+assert_common_p, assume_common_p = marker("assert_common"), marker("assume_common")
+
+
+class NamedLanes(Lanes):
+    """An axis that is bound around the handler, and so is reached by collectives."""
+
+    def __init__(self, name: Hashable) -> None:
+        self.name, self.size = name, lax.axis_size(name)
+        self.mesh_axes = frozenset([name]) & frozenset(jax.sharding.get_abstract_mesh().manual_axes)
+
+    def varies(self, value: Any) -> bool:
+        return self.name in compat.varying_axes(jax.typeof(value))
+
+    def common(self, request: MayDiffer, values: Sequence[Any]) -> list[Any]:
+        if not self.mesh_axes:
+            return [_merge_p.bind(value, axis=self.name, common_for=request) for value in values]
+        if any(map(self.varies, values)):
+            raise request.differs()
+        if compat.checks_vma():
+            return list(values)
+        if not self._is_checked_by_dataflow():
+            raise NeedsDataflow(self.name, request)
+        return [assert_common_p.bind(value, axis=self.name, common_for=request) for value in values]
+
+    def assume_common(self, values: Sequence[Any]) -> Sequence[Any]:
+        """For the state that comes in. `pmap` gives each shard a copy, and cannot say that they are equal."""
+        return [assume_common_p.bind(v, axis=self.name) for v in values] if self._is_checked_by_dataflow() else values
+
+    def _is_checked_by_dataflow(self) -> bool:
+        return any(isinstance(layer, CheckedByDataflow) and self.name in layer.axes for layer in context.layers())
+
+    def total(self, value: Any) -> Any:
+        return lax.psum(value, self.name) if self.mesh_axes else _merge_p.bind(value, axis=self.name, common_for=None)
+
+    def gather(self, value: Any) -> Any:
+        if not compat.checks_vma():
+            return lax.all_gather(value, self.name)
+        return lax.all_gather(traces.vary(value, self.mesh_axes), self.name, to="invarying")
+
+    def numbered(self, first: Any) -> Any:
+        return first + lax.axis_index(self.name).astype(first.dtype)
+
+
+class CheckedShards(NamedLanes):
+    """A mesh axis along which the operands are already known to be common, whatever their types say."""
+
+    def common(self, request: MayDiffer, values: Sequence[Any]) -> list[Any]:
+        return [self.gather(value)[0] if self.varies(value) else value for value in values]
+
+
+def _sum_of_lanes(value: Any, dim: int | None, size: Any) -> Any:
+    return value * jnp.asarray(size).astype(value.dtype) if dim is None else lax.reduce_sum(value, (dim,))
+
+
+def _batch_merge(axis_data: Any, values: Any, dims: Any, *, axis: Hashable, common_for: MayDiffer | None) -> Any:
+    if axis_data.name != axis:
+        return _merge_p.bind(*values, axis=axis, common_for=common_for), dims[0]
+    if common_for is None:
+        return _sum_of_lanes(values[0], dims[0], axis_data.size), None
+    if dims[0] is not None:
+        raise common_for.differs()
+    return values[0], None
+
+
+def _transpose_merge(cotangent: Any, _: Any, *, axis: Hashable, common_for: MayDiffer | None) -> list[Any]:
+    return [cotangent if common_for else _merge_p.bind(cotangent, axis=axis, common_for=None)]
+
+
+# Sums over an enclosing `vmap`, or checks that its lanes agree, and disappears as that `vmap` is applied. With a
+# `jit` in between, only the `vmap` can tell whether a value is batched; inside a `shard_map`, `psum` cannot reach it.
+_merge_p = compat.Primitive("merge_lanes")
+_merge_p.def_abstract_eval(lambda aval, **_: aval)
+compat.register_linear(_merge_p, _transpose_merge)
+compat.batching_rules[_merge_p] = _batch_merge

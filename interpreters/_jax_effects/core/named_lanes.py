@@ -1,0 +1,30 @@
+"""x"""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+from _jax_effects.compat import Values
+
+from .lanes import Lanes
+from .requests import Handler, Request, merge_lanes, perform
+
+
+class Across(Handler):
+    """Makes one request for all the lanes of an axis."""
+
+    def __init__(self, lanes: Lanes, owner: Hashable) -> None:
+        self.lanes, self.owner = lanes, owner
+
+    def answer(self, request: Request, args: Values) -> Values:
+        return merge_lanes(request, self.lanes, args) if self.handles(request) else perform(request, *args)
+
+    def handles(self, request: Request) -> bool:
+        return self.owner is None or request.address.owner == self.owner
+
+
+def across(axes: Sequence[Lanes], fun: Callable[..., Any], owner: Hashable = None) -> Callable[..., Any]:
+    """`fun` with its requests (to `owner`, if given) merged along `axes`, the outermost first."""
+    for lanes in reversed(axes):
+        fun = functools.partial(Across(lanes, owner).run, fun)
+    return fun

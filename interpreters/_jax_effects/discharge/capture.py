@@ -1,0 +1,105 @@
+"""Makes `jax.make_jaxpr` close over what it only reads, as it would over values in a Python dict.
+
+Equinox, Lineax, Optimistix and Diffrax turn a function's closure into arguments that way, and then hide its jaxpr
+in primitives and custom rules of their own. As constants, the slots travel with the arguments, derivatives included.
+"""
+
+import dataclasses
+import weakref
+
+import jax
+
+from _jax_effects import compat
+from _jax_effects.compat import Jaxpr, Trace, Values
+from _jax_effects.core import context, requests, traces
+from _jax_effects.core.errors import refusal
+from _jax_effects.core.requests import Address, Handler, Request, perform
+
+from .equations import sites_of
+from .rules import Afterwards, channel_for
+
+
+def _open_layers() -> list[context.Layer]:
+    return [layer for layer in context.current().layers if layer.owner and not layer.serves_later_rules]
+
+
+class _Snapshot:
+    """The moment at which some addresses were read. It learns of any later change to them."""
+
+    def __init__(self, addresses: set[Address]) -> None:
+        self.addresses = addresses
+        self.level = weakref.ref(traces.level(compat.current_trace()))
+        self.layers = _open_layers()
+        self.changed: Address | None = None
+
+    def __call__(self, mutation: Request) -> bool:
+        if mutation.address in self.addresses:
+            self.changed = mutation.address
+        return self.changed is not None or self.level() is None
+
+
+@dataclasses.dataclass(frozen=True)
+class Unchanged(Request, name="assert_unchanged"):
+    """Opens a captured jaxpr. It travels back to where the capture was made, after any loop that may write."""
+
+    snapshot: _Snapshot
+
+    matters_later = False
+
+    def staged(self, trace: Trace, args: Values) -> Values:
+        level = self.snapshot.level()
+        if level is trace:
+            return self.check()
+        # If the capturing trace is over, its jaxpr reads afresh on every call.
+        return super().staged(trace, args) if level and traces.encloses(level, trace) else ()
+
+    def unanswered(self) -> Values:
+        return self.check() if self.snapshot.level() is compat.current_trace() else ()
+
+    def check(self) -> Values:
+        layers = _open_layers()
+        if layers and (self.snapshot.changed or layers != self.snapshot.layers):
+            raise refusal(
+                f"A function that jax.make_jaxpr has closed over the value of {self.snapshot.changed or self} is used "
+                "after that slot has changed, or under another with_state. Trace it again, or pass the value as an "
+                "argument."
+            )
+        return ()
+
+
+channel_for.register(Unchanged, Afterwards.of)
+
+
+class _Captured(Handler):
+    def __init__(self, answers: dict[Address, Values]) -> None:
+        self.answers = answers
+
+    def answer(self, request: Request, args: Values) -> Values:
+        if request.address not in self.answers or not (request.remembered or request.hoisted):
+            return perform(request, *args)
+        return () if request.hoisted else self.answers[request.address]
+
+
+def close_over_reads(jaxpr: Jaxpr, *, guard: bool = True) -> Jaxpr:
+    sites = sites_of([jaxpr])
+    changing = {site.request.address for site in sites if site.request.mutates}
+    reads = {site.request.address: site for site in sites if site.request.remembered}
+    answers = {}
+    for address in (address for address in reads if address not in changing):
+        with compat.at_source(reads[address].source):
+            answers[address] = perform(reads[address].request)
+    if not answers:
+        return jaxpr
+    snapshot = _Snapshot(set(answers))
+    requests.local.listeners.add(snapshot)
+
+    def body(*args: jax.Array) -> Values:
+        if guard:
+            check = Unchanged(dataclasses.replace(next(iter(answers)), path=None, stacks=()), snapshot)
+            compat.stage(compat.current_trace(), check.primitive, (), (), {"request": check, "relative": None}, False)
+        return _Captured(answers).run(compat.evaluate, jaxpr, *args)
+
+    return compat.trace_flat(body, jaxpr.in_avals)
+
+
+# The wrappers that hooks.py installs. Each takes the function that it replaces.

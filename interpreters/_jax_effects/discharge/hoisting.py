@@ -1,0 +1,104 @@
+"""Requests that are made once, before the construct that contains them, and so must not depend on its runs."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+from _jax_effects import compat
+from _jax_effects.compat import Eqn, Jaxpr, Values
+from _jax_effects.core.errors import EffectError, refusal
+from _jax_effects.core.requests import Request, is_request, perform, request_of
+
+from .dataflow import needed_for
+from .equations import sites_of
+from .rules import Channel, Visit
+
+
+@compat.cached_per_jaxpr
+def hoisted_in(body: Jaxpr) -> list[Eqn]:
+    return [eqn for eqn in body.eqns if is_request(eqn) and eqn.params["request"].hoisted]
+
+
+def depends_on_run(request: Request) -> EffectError:
+    return refusal(
+        f"The init of {request} depends on what a loop, branch or custom function computes as it runs, so there is "
+        "no single initial value. Compute it from shapes, or from values outside that construct."
+    )
+
+
+def operands_of(eqn: Eqn, body: Jaxpr, known: Sequence[Any], changing: set[Any]) -> Values | None:
+    """Computes the operands of `eqn` outside `body`. None if they need a None of `known` or a changing address."""
+    if not eqn.invars:
+        return ()
+    part, used = needed_for(body, eqn.invars)
+    inputs = [value for value, needed in zip(known, used, strict=True) if needed]
+    if compat.writes_refs(body) and any(compat.is_ref(var.aval) for var in (*part.jaxpr.invars, *part.jaxpr.constvars)):
+        return None
+    if any(value is None for value in inputs) or any(site.request.address in changing for site in sites_of([part])):
+        return None
+    return compat.evaluate(part, *inputs)
+
+
+def changed_by(bodies: Sequence[Jaxpr]) -> set[Any]:
+    return {site.request.address for site in sites_of(bodies) if site.request.mutates}
+
+
+def hoist(
+    body: Jaxpr, known: Values, *, certain: bool = True, strict: bool = True, known_at: dict[Any, Values] | None = None
+) -> None:
+    """Makes the hoisted requests of `body`, whose inputs are `known`, or None where they change between runs."""
+    eqns = hoisted_in(body)
+    changing = changed_by([body]) if eqns else set()
+    for eqn in eqns:
+        with compat.at_source(eqn.source_info):
+            request = request_of(eqn.params)
+            operands = operands_of(eqn, body, (known_at or {}).get(eqn.params["request"].address, known), changing)
+            if request is not None and operands is not None:
+                perform(request if certain else request.uncertain(), *operands)
+            elif request is not None and strict:
+                raise depends_on_run(request)
+
+
+def hoist_branches(branches: Sequence[Jaxpr], operands: Sequence[Any]) -> None:
+    """As `hoist`. An address that several branches have must not depend on data: only the taken one could tell."""
+    counts = collections.Counter(
+        address for branch in branches for address in {eqn.params["request"].address for eqn in hoisted_in(branch)}
+    )
+    constants = [None if isinstance(value, compat.Tracer) else value for value in operands]
+    for branch in branches:
+        hoist(
+            branch,
+            operands,
+            certain=False,
+            known_at={address: constants for address, count in counts.items() if count > 1},
+        )
+
+
+class HoistedChannel(Channel):
+    """Drops a request that has been hoisted already. In a hoisting run, brings its operands out instead."""
+
+    def enter(self) -> tuple[Any, Any]:
+        return None, None
+
+    def visit(self, given: Any, carry: Any, body: int) -> Visit:
+        return _FirstOperands(self.passage.hoists)
+
+    def leave(self, carry: Any, output: Any) -> None:
+        if self.passage.hoists:
+            self.perform(self.sites[0], self.request, *output)
+
+    def conflicts(self, request: Request) -> bool:
+        return False
+
+
+class _FirstOperands(Visit):
+    def __init__(self, keep: bool) -> None:
+        self.keep, self.operands = keep, None
+
+    def answer(self, request: Request, args: Values) -> Values:
+        if self.keep and self.operands is None:
+            self.operands = list(args)
+        return ()
+
+    def close(self) -> tuple[Any, Any]:
+        return None, self.operands

@@ -1,0 +1,90 @@
+"""Every place where the library wraps JAX. None of them changes the jaxpr of a program without effects."""
+
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.experimental import io_callback
+from jax.experimental.custom_partitioning import custom_partitioning
+
+from _jax_effects import compat
+from _jax_effects.caching import staleness
+from _jax_effects.compat import Function, unsupported_jax
+from _jax_effects.constructs import callbacks, closure_conversion, equinox_loops
+from _jax_effects.constructs.custom.derivatives import call_custom_derivative
+from _jax_effects.constructs.custom.vmap import call_custom_vmap
+
+from . import binding, compilation, transformations
+from .wrapping import Wrapper, when_imported, wrap_attribute, wrap_in_place
+
+
+def _hooks() -> list[tuple[Any, Any, Callable[[Function], Function]]]:
+    derivative = functools.partial(binding.custom_function, call_custom_derivative)
+    return [
+        (*compat.BIND, binding.primitive),
+        (*compat.BIND_SHARD_MAP, binding.shard_map),
+        (*compat.BIND_CUSTOM_JVP, binding.custom_primitive),
+        (*compat.BIND_CUSTOM_VJP, binding.custom_primitive),
+        *((*target, binding.call_primitive) for target in compat.BIND_CALLS),
+        (jax.custom_jvp, "__call__", derivative),
+        (jax.custom_vjp, "__call__", derivative),
+        (jax.custom_batching.custom_vmap, "__call__", functools.partial(binding.custom_function, call_custom_vmap)),
+        (*compat.CALL_HIJAX, callbacks.call_hijax),
+        (custom_partitioning, "__call__", callbacks.call_custom_partitioning),
+        (*compat.TRACE_JIT, compilation.trace_jit),
+        (*compat.RUN_JIT, compilation.run_jit),
+        *((*target, compilation.trace_body) for target in compat.TRACE_BODIES),
+        (*compat.LOWER, staleness.lower),
+        (*compat.COMPILE, staleness.compile),
+        (*compat.COMPILE_PRIMITIVE, compilation.compile_primitive),
+        (*compat.INTERNAL_VMAP, transformations.vmap),
+        (*compat.PARTIAL_EVAL, transformations.partial_eval),
+        (*compat.LINEARIZE, transformations.linearize),
+        (*compat.TRANSPOSE_RULE, callbacks.transpose_rule),
+        (*compat.BACKWARD_PASS, transformations.backward_pass),
+        *((compat.batching_rules, primitive, transformations.batch_masking) for primitive in compat.MASKING_BATCHERS),
+    ]
+
+
+def _public_functions() -> list[tuple[Function, Wrapper]]:
+    return [
+        (compat.eval_context, transformations.eval_context),
+        (jax.make_jaxpr, closure_conversion.make_jaxpr),
+        (jax.custom_derivatives.linear_call, callbacks.linear_call),
+        (jax.lax.custom_root, closure_conversion.custom_root),
+        *((function, callbacks.callback) for function in (jax.pure_callback, io_callback, jax.debug.callback)),
+    ]
+
+
+def install() -> None:
+    compat.hide_from_tracebacks(os.path.dirname(__file__))
+    hooks = _hooks()
+    missing = [name for owner, name, _ in hooks if name not in (owner if isinstance(owner, dict) else vars(owner))]
+    if missing:
+        raise unsupported_jax(f"it has no {', '.join(map(str, missing))}")
+    for hook in hooks:
+        wrap_attribute(*hook)
+    for function, wrapper in _public_functions():
+        wrap_in_place(function, wrapper)
+    when_imported({"equinox": _install_in_equinox, "lineax": _install_in_lineax})
+
+
+def uninstall() -> None:
+    """Removes the hooks in JAX."""
+    for owner, name, _ in _hooks():
+        wrap_attribute(owner, name, None)
+    for function, _ in _public_functions():
+        wrap_in_place(function, None)
+
+
+def _install_in_equinox(equinox: Any) -> None:
+    wrap_in_place(equinox.filter_closure_convert, closure_conversion.equinox_closure_convert)
+    wrap_in_place(equinox.internal.while_loop, equinox_loops.while_loop)
+    wrap_in_place(equinox.internal.scan, equinox_loops.scan)
+
+
+def _install_in_lineax(lineax: Any) -> None:
+    for operator in lineax.FunctionLinearOperator, lineax.JacobianLinearOperator:
+        wrap_in_place(operator.__init__, closure_conversion.lineax_operator)
