@@ -79,7 +79,7 @@ class NewSlots(Slots):
 
     def notice(self, jaxpr: Jaxpr) -> None:
         # No construct follows `eval_shape` or `make_jaxpr`, but the function will need its slots' types.
-        if compat.EFFECT in jaxpr.effects and compat.is_traced_only() and not compat.is_inside_bind():
+        if compat.EFFECT in jaxpr.effects and not compat.is_inside_bind():
             hoist(jaxpr, [None] * len(jaxpr.in_avals), strict=False)
 
 

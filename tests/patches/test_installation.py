@@ -51,7 +51,7 @@ def test_an_untested_jax_must_pass_the_self_check(monkeypatch):
     monkeypatch.setattr(compat, "TESTED_VERSIONS", ())
     assert jax.jit(fx.with_state(tick))({"n": 0})[1] == {"n": 1}
     _first_use._first_failure.cache_clear()
-    monkeypatch.setattr(compat, "is_jacfwd_frame", lambda frame: False)  # as if JAX had renamed it
+    monkeypatch.setattr(compat, "is_jacfwd_pushforward", lambda fun: False)  # as if JAX had renamed it
     with refused("does not work with JAX", "jacfwd"):
         fx.with_state(tick)({"n": 0})
     _first_use._first_failure.cache_clear()

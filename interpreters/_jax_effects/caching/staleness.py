@@ -99,24 +99,18 @@ def is_stale(jaxpr: compat.Jaxpr) -> bool:
 # What is compiled ahead of time cannot be traced again, so it refuses to run instead.
 
 
-def lower(original: Function) -> Function:
-    def lower(traced: Any, /, **options: Any) -> Any:
-        lowered = original(traced, **options)
-        if readings := _readings.get(traced.jaxpr):
-            _readings[lowered] = readings
-        return lowered
-
-    return lower
+def lower(original: Function, traced: Any, /, **options: Any) -> Any:
+    lowered = original(traced, **options)
+    if readings := _readings.get(traced.jaxpr):
+        _readings[lowered] = readings
+    return lowered
 
 
-def compile(original: Function) -> Function:
-    def compile(lowered: Any, /, *args: Any, **options: Any) -> Any:
-        compiled = original(lowered, *args, **options)
-        if readings := _readings.get(lowered):
-            compat.redirect_calls(compiled, _while_fresh(copy.copy(compiled), readings))
-        return compiled
-
-    return compile
+def compile(original: Function, lowered: Any, /, *args: Any, **options: Any) -> Any:
+    compiled = original(lowered, *args, **options)
+    if readings := _readings.get(lowered):
+        compat.redirect_calls(compiled, _while_fresh(copy.copy(compiled), readings))
+    return compiled
 
 
 def _while_fresh(compiled: Function, readings: set[Reading]) -> Function:

@@ -8,6 +8,7 @@ from jax._src import (
     named_sharding,
     pjit,
 )
+from jax._src.interpreters import partial_eval as pe
 
 from .aliases import Jaxpr
 from .patch_points import TRACE_BODIES
@@ -41,9 +42,10 @@ def resolved_argument_options(jitted: Any) -> dict[str, Any]:
     return {name: getattr(jitted._jit_info, name) for name in names}
 
 
-def on_eviction(wrapper: Any, cached: Any, also: Callable[[Any], None]) -> None:
+def on_eviction(also: Callable[[Any], None]) -> None:
     """Has a jitted function's `clear_cache` call `also`, too."""
-    wrapper.evict_weakref = lambda fun: (also(fun), cached.evict_weakref(fun))
+    evict = pe.trace_to_jaxpr.evict_weakref
+    pe.trace_to_jaxpr.evict_weakref = lambda fun: (also(fun), evict(fun))
 
 
 def evict_traces(functions: Sequence[Any]) -> None:

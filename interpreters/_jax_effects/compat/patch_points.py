@@ -46,3 +46,11 @@ MASKING_BATCHERS = (conditionals.cond_p, loops.while_p)
 def cache_methods(cached: Any) -> dict[str, Any]:
     """What JAX expects to find on one of its cached functions, besides the call."""
     return {name: getattr(cached, name) for name in dir(cached) if name.startswith(("cache_", "evict_"))}
+
+
+NEW_PARTIAL_EVAL = (pe.JaxprTrace, "__init__")
+LINEARIZE_FROM_JVP = (ad, "linearize_from_jvp")
+#: Before 0.12, JAX loses the rules of `custom_jvp` functions as it hoists constants out of a linearized scan.
+LOSSY_HOISTING = [(loops, "_scan_known_hoisting")] if jax.__version_info__ < (0, 12) else []
+linear_transpose = vars(api).get("_linear_transpose", api.linear_transpose)
+trace_without_running = pjit.jit_trace

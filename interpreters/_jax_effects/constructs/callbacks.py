@@ -43,65 +43,47 @@ def _in_this_context(fun: Any) -> Any:
     return fun if is_needless else _Callback(fun)
 
 
-def callback(original: Function) -> Function:
+def callback(original: Function, /, callback: Any = None, *args: Any, **kwargs: Any) -> Any:
     """For `pure_callback`, `io_callback` and `debug.callback`."""
-
-    def call(callback: Any = None, *args: Any, **kwargs: Any) -> Any:
-        return original(_in_this_context(callback), *args, **kwargs)
-
-    return call
+    return original(_in_this_context(callback), *args, **kwargs)
 
 
-def linear_call(original: Function) -> Function:
-    def call(fun: Function, fun_transpose: Function, *args: Any, **kwargs: Any) -> Any:
-        return original(fun, _in_this_context(fun_transpose), *args, **kwargs)
-
-    return call
+def linear_call(original: Function, /, fun: Function, fun_transpose: Function, *args: Any, **kwargs: Any) -> Any:
+    return original(fun, _in_this_context(fun_transpose), *args, **kwargs)
 
 
-def call_custom_partitioning(original: Function) -> Function:
+def call_custom_partitioning(original: Function, custom: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The function for one shard is traced while XLA compiles."""
+    if context.local.context is context.ROOT or custom.partition is None:
+        return original(custom, *args, **kwargs)
+    twin, wrap = copy.copy(custom), _in_this_context(_in_this_context)
 
-    def __call__(custom: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if context.local.context is context.ROOT or custom.partition is None:
-            return original(custom, *args, **kwargs)
-        twin, wrap = copy.copy(custom), _in_this_context(_in_this_context)
+    def partition(*args: Any) -> Any:
+        mesh, per_shard, *shardings = custom.partition(*args)
+        return mesh, wrap(per_shard), *shardings
 
-        def partition(*args: Any) -> Any:
-            mesh, per_shard, *shardings = custom.partition(*args)
-            return mesh, wrap(per_shard), *shardings
-
-        twin.partition = partition
-        return original(twin, *args, **kwargs)
-
-    return __call__
+    twin.partition = partition
+    return original(twin, *args, **kwargs)
 
 
-def call_hijax(original: Function) -> Function:
-    def __call__(primitive: Any, /, *args: Any) -> Any:
-        if _is_jaxs_own(type(primitive)):
-            return original(primitive, *args)
-        call, twin = CustomCall((), args), copy.copy(primitive)
-        reason = f"a rule of the hijax primitive {type(primitive).__name__}. Pass values in and out as usual."
+def call_hijax(original: Function, primitive: Any, /, *args: Any) -> Any:
+    if _is_jaxs_own(type(primitive)):
+        return original(primitive, *args)
+    call, twin = CustomCall((), args), copy.copy(primitive)
+    reason = f"a rule of the hijax primitive {type(primitive).__name__}. Pass values in and out as usual."
 
-        def run(rule: Function, *args: Any) -> Any:
-            return call.for_later_rule().run(NoEffects(reason).run, rule, *args)
+    def run(rule: Function, *args: Any) -> Any:
+        return call.for_later_rule().run(NoEffects(reason).run, rule, *args)
 
-        for name in (name for name in compat.HIJAX_RULES if hasattr(type(primitive), name)):
-            vars(twin)[name] = functools.partial(run, getattr(type(primitive), name), twin)
-        return original(twin, *args)
-
-    return __call__
+    for name in (name for name in compat.HIJAX_RULES if hasattr(type(primitive), name)):
+        vars(twin)[name] = functools.partial(run, getattr(type(primitive), name), twin)
+    return original(twin, *args)
 
 
-def transpose_rule(original: Function) -> Function:
+def transpose_rule(original: Function, /, primitive: Any) -> Function:
     """Another library's transpose rule may evaluate a jaxpr of the forward pass again, as Lineax's does."""
-
-    def rule_of(primitive: Any) -> Function:
-        rule = original(primitive)
-        if requests.local.handler is None or not compat.is_foreign(primitive):
-            return rule
-        guard = NoEffects(f"the transpose rule of '{primitive.name}'. Pass values in and out as usual.")
-        return functools.partial(context.current().within(requests.Recomputing()).run, guard.run, rule)
-
-    return rule_of
+    rule = original(primitive)
+    if requests.local.handler is None or not compat.is_foreign(primitive):
+        return rule
+    guard = NoEffects(f"the transpose rule of '{primitive.name}'. Pass values in and out as usual.")
+    return functools.partial(context.current().within(requests.Recomputing()).run, guard.run, rule)

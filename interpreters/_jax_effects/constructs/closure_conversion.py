@@ -30,31 +30,27 @@ def _capturing(fun: Function) -> Function:
     return closed
 
 
-def make_jaxpr(original: Function) -> Function:
-    def capturing(*args: Any, **kwargs: Any) -> Function:
-        trace = original(*args, **kwargs)
+def make_jaxpr(original: Function, /, *args: Any, **kwargs: Any) -> Function:
+    trace = original(*args, **kwargs)
 
-        @functools.wraps(trace)
-        def traced(*args: Any, **kwargs: Any) -> Any:
-            result = trace(*args, **kwargs)
-            jaxpr, *shapes = result if isinstance(result, tuple) else (result,)
-            if requests.local.handler is None or compat.EFFECT not in jaxpr.effects:
-                return result
-            jaxpr = close_over_reads(jaxpr)
-            return (jaxpr, *shapes) if shapes else jaxpr
+    @functools.wraps(trace)
+    def traced(*args: Any, **kwargs: Any) -> Any:
+        result = trace(*args, **kwargs)
+        jaxpr, *shapes = result if isinstance(result, tuple) else (result,)
+        if requests.local.handler is None or compat.EFFECT not in jaxpr.effects:
+            return result
+        jaxpr = close_over_reads(jaxpr)
+        return (jaxpr, *shapes) if shapes else jaxpr
 
-        return traced
-
-    return capturing
+    return traced
 
 
-def custom_root(original: Function) -> Function:
-    def capturing(f: Any, initial_guess: Any, solve: Any, tangent_solve: Any, *args: Any, **kwargs: Any) -> Any:
-        if requests.local.handler is not None:
-            f, solve, tangent_solve = (_capturing(fun) for fun in (f, solve, tangent_solve))
-        return original(f, initial_guess, solve, tangent_solve, *args, **kwargs)
-
-    return capturing
+def custom_root(
+    original: Function, /, f: Any, initial_guess: Any, solve: Any, tangent_solve: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if requests.local.handler is not None:
+        f, solve, tangent_solve = (_capturing(fun) for fun in (f, solve, tangent_solve))
+    return original(f, initial_guess, solve, tangent_solve, *args, **kwargs)
 
 
 def _may_use_context() -> bool:
@@ -66,29 +62,21 @@ def _uses_context(converted: Any) -> bool:
     return any(layer.replaces_calls for layer in context.layers()) or compat.EFFECT in converted.jaxpr.effects
 
 
-def equinox_closure_convert(original: Function) -> Function:
+def equinox_closure_convert(original: Function, /, fn: Any, *args: Any, **kwargs: Any) -> Any:
     """Equinox does not trace a function without a closure. Lineax would give its slots a gradient of zero."""
-
-    def convert(fn: Any, *args: Any, **kwargs: Any) -> Any:
-        if _may_use_context() and inspect.isfunction(fn) and fn.__closure__ is None:
-            converted = original(lambda *args, **kwargs: fn(*args, **kwargs), *args, **kwargs)
-            if _uses_context(converted):
-                return converted
-        return original(fn, *args, **kwargs)
-
-    return convert
+    if _may_use_context() and inspect.isfunction(fn) and fn.__closure__ is None:
+        converted = original(lambda *args, **kwargs: fn(*args, **kwargs), *args, **kwargs)
+        if _uses_context(converted):
+            return converted
+    return original(fn, *args, **kwargs)
 
 
-def lineax_operator(original: Function) -> Function:
+def lineax_operator(original: Function, /, *args: Any, **kwargs: Any) -> None:
     """`closure_convert=False` says that a function has no closure. Its slots must become arguments all the same."""
-
-    def __init__(*args: Any, **kwargs: Any) -> None:
-        call = inspect.signature(original).bind(*args, **kwargs)
-        if _may_use_context() and not call.arguments.get("closure_convert", True):
-            original(**call.arguments | {"closure_convert": True})
-            converted = call.arguments["self"].fn
-            if hasattr(converted, "jaxpr") and _uses_context(converted):
-                return
-        original(*args, **kwargs)
-
-    return __init__
+    call = inspect.signature(original).bind(*args, **kwargs)
+    if _may_use_context() and not call.arguments.get("closure_convert", True):
+        original(**call.arguments | {"closure_convert": True})
+        converted = call.arguments["self"].fn
+        if hasattr(converted, "jaxpr") and _uses_context(converted):
+            return
+    original(*args, **kwargs)

@@ -84,45 +84,42 @@ def _discharge(crossing: Crossing, bodies: list[Jaxpr], loop: Callable[[Values, 
     return result
 
 
-def while_loop(original: Function) -> Function:
-    def with_effects(cond_fun: Function, body_fun: Function, init_val: Any, **options: Any) -> Any:
-        if requests.local.handler is None:
-            return original(cond_fun, body_fun, init_val, **options)
-        if options.get("kind") in ("lax", "bounded") and _runs_in_python():
-            return _python_while_loop(original, cond_fun, body_fun, init_val, options)
-        types = _body_arguments(functools.partial(original, lambda _: True, **options), init_val)
-        if types is None:
-            return original(cond_fun, body_fun, init_val, **options)
-        limits = RuleLimits("a loop of Equinox", recomputed=options["kind"] == "checkpointed", unmasked=True)
-        test, body = _Traced(cond_fun, limits), _Traced(body_fun, limits)
-        jaxprs = [body.trace(*types), test.trace(*types)]
-        if not any(compat.EFFECT in jaxpr.effects for jaxpr in jaxprs):
-            return original(test, body, init_val, **options)
+def while_loop(original: Function, /, cond_fun: Function, body_fun: Function, init_val: Any, **options: Any) -> Any:
+    if requests.local.handler is None:
+        return original(cond_fun, body_fun, init_val, **options)
+    if options.get("kind") in ("lax", "bounded") and _runs_in_python():
+        return _python_while_loop(original, cond_fun, body_fun, init_val, options)
+    types = _body_arguments(functools.partial(original, lambda _: True, **options), init_val)
+    if types is None:
+        return original(cond_fun, body_fun, init_val, **options)
+    limits = RuleLimits("a loop of Equinox", recomputed=options["kind"] == "checkpointed", unmasked=True)
+    test, body = _Traced(cond_fun, limits), _Traced(body_fun, limits)
+    jaxprs = [body.trace(*types), test.trace(*types)]
+    if not any(compat.EFFECT in jaxpr.effects for jaxpr in jaxprs):
+        return original(test, body, init_val, **options)
 
-        # Equinox evaluates the test twice for each step, so one that changes something moves into the body.
-        test_mutates = any(site.request.mutates for site in sites_of(jaxprs[1:]))
-        verdict = test(jax.tree.map(jnp.array, init_val)) if test_mutates else None
-        crossing = cross(jaxprs, Passage(Runs.REPEATEDLY, diverges=compat.varying_axes(jaxprs[1].out_avals[0])))
+    # Equinox evaluates the test twice for each step, so one that changes something moves into the body.
+    test_mutates = any(site.request.mutates for site in sites_of(jaxprs[1:]))
+    verdict = test(jax.tree.map(jnp.array, init_val)) if test_mutates else None
+    crossing = cross(jaxprs, Passage(Runs.REPEATEDLY, diverges=compat.varying_axes(jaxprs[1].out_avals[0])))
 
-        def advance(value: Any) -> tuple[Any, Any]:
-            value = body(value)
-            return value, test(value) if test_mutates else None
+    def advance(value: Any) -> tuple[Any, Any]:
+        value = body(value)
+        return value, test(value) if test_mutates else None
 
-        def loop(given: Values, carries: Values) -> Any:
-            def goes_on(carry: Any) -> Any:
-                return carry[1] if test_mutates else crossing.run(test, carry[:1], given, carry[2])[0]
+    def loop(given: Values, carries: Values) -> Any:
+        def goes_on(carry: Any) -> Any:
+            return carry[1] if test_mutates else crossing.run(test, carry[:1], given, carry[2])[0]
 
-            def step(carry: Any) -> Any:
-                (value, verdict), carries, _ = crossing.run(advance, carry[:1], given, carry[2])
-                return value, verdict, carries
+        def step(carry: Any) -> Any:
+            (value, verdict), carries, _ = crossing.run(advance, carry[:1], given, carry[2])
+            return value, verdict, carries
 
-            buffers = _within_carry(options.get("buffers"))
-            value, _, last = original(goes_on, step, (init_val, verdict, carries), **options | {"buffers": buffers})
-            return value, last, [None] * len(last)
+        buffers = _within_carry(options.get("buffers"))
+        value, _, last = original(goes_on, step, (init_val, verdict, carries), **options | {"buffers": buffers})
+        return value, last, [None] * len(last)
 
-        return _discharge(crossing, jaxprs, loop)
-
-    return with_effects
+    return _discharge(crossing, jaxprs, loop)
 
 
 def _runs_in_python() -> bool:
@@ -142,29 +139,26 @@ def _python_while_loop(original: Function, test: Function, body: Function, init:
     return original(lambda carry: carry[1], step, (init, test(init)), **options)[0]
 
 
-def scan(original: Function) -> Function:
-    def with_effects(f: Function, init: Any, xs: Any, length: int | None = None, **options: Any) -> Any:
-        loop_with = functools.partial(original, length=length, **options)
-        is_ours = requests.local.handler is not None and options.get("kind") != "lax"  # that kind is `lax.scan`
-        types = _body_arguments(loop_with, init, xs) if is_ours else None
-        if types is None:
-            return loop_with(f, init, xs)
-        body = _Traced(f, RuleLimits("a loop of Equinox", recomputed=True, unmasked=False))
-        jaxpr = body.trace(*types)
-        if compat.EFFECT not in jaxpr.effects:
-            return loop_with(body, init, xs)
-        steps = len(jax.tree.leaves(xs)[0]) if length is None else length
-        crossing = cross([jaxpr], Passage(Runs.REPEATEDLY, steps))
+def scan(original: Function, /, f: Function, init: Any, xs: Any, length: int | None = None, **options: Any) -> Any:
+    loop_with = functools.partial(original, length=length, **options)
+    is_ours = requests.local.handler is not None and options.get("kind") != "lax"  # that kind is `lax.scan`
+    types = _body_arguments(loop_with, init, xs) if is_ours else None
+    if types is None:
+        return loop_with(f, init, xs)
+    body = _Traced(f, RuleLimits("a loop of Equinox", recomputed=True, unmasked=False))
+    jaxpr = body.trace(*types)
+    if compat.EFFECT not in jaxpr.effects:
+        return loop_with(body, init, xs)
+    steps = len(jax.tree.leaves(xs)[0]) if length is None else length
+    crossing = cross([jaxpr], Passage(Runs.REPEATEDLY, steps))
 
-        def loop(given: Values, carries: Values) -> Any:
-            def step(carry: Any, x: Any) -> Any:
-                (value, y), carries, outputs = crossing.run(body, (carry[0], x), given, carry[1])
-                return (value, carries), (y, outputs)
+    def loop(given: Values, carries: Values) -> Any:
+        def step(carry: Any, x: Any) -> Any:
+            (value, y), carries, outputs = crossing.run(body, (carry[0], x), given, carry[1])
+            return (value, carries), (y, outputs)
 
-            buffers = _within_carry(options.get("buffers"))
-            (value, last), (ys, outputs) = loop_with(step, (init, carries), xs, buffers=buffers)
-            return (value, ys), last, outputs
+        buffers = _within_carry(options.get("buffers"))
+        (value, last), (ys, outputs) = loop_with(step, (init, carries), xs, buffers=buffers)
+        return (value, ys), last, outputs
 
-        return _discharge(crossing, [jaxpr], loop)
-
-    return with_effects
+    return _discharge(crossing, [jaxpr], loop)

@@ -11,7 +11,7 @@ import jax
 from _jax_effects import compat
 from _jax_effects.compat import Aval, Trace, Values
 
-from . import context, meshes, traces
+from . import context, meshes, partial_eval, traces
 from .errors import EffectError, check_options, refusal
 from .flax_trial import trial_of
 from .lanes import JACOBIAN_AXIS, Lanes, VmapLanes
@@ -238,7 +238,7 @@ def perform(request: Request, *args: Any) -> Values:
     parent = compat.parent(trace)
     if parent is None:
         return request.unanswered()
-    if isinstance(trace, compat.PartialEvalTrace) and not compat.runs_known_part_once(trace):
+    if isinstance(trace, compat.PartialEvalTrace) and not partial_eval.runs_program(trace):
         params = {"request": request, "relative": None}
         return compat.stage_unknown(trace, request.primitive, args, request.results(), params)
     with compat.under_trace(parent):

@@ -11,33 +11,30 @@ from _jax_effects.compat import Function
 from _jax_effects.constructs.custom import limits
 from _jax_effects.constructs.shard_map import bind_shard_map
 from _jax_effects.constructs.table import bind_with_effects
-from _jax_effects.core import context, guards, requests, traces
+from _jax_effects.core import context, guards, partial_eval, requests, traces
 from _jax_effects.core.guards import unsupported
 from _jax_effects.discharge.dataflow import staged_equation
 from _jax_effects.discharge.rebuilding import bind_differentiated
 
 
-def primitive(original: Function) -> Function:
-    def bind(primitive: Any, trace: Any, args: Any, avals: Any, params: dict[str, Any], /) -> Any:
-        if requests.local.handler is None:
-            return original(primitive, trace, args, avals, params)
-        if not (bodies := compat.bodies_in(params)):
-            if not compat.is_foreign(primitive):
-                return original(primitive, trace, args, avals, params)
-            if compat.EFFECT in compat.declared_effects(params):
-                raise unsupported(primitive.name, None)
-            return guards.Opaque(primitive.name, trace).run(original, primitive, trace, args, avals, params)
-        with compat.under_trace(trace):
-            if any(compat.EFFECT in body.effects for body in bodies):
-                return bind_with_effects(primitive, args, params)
-            if traces.differentiating(trace):
-                call = functools.partial(_in_bind, original, primitive, trace, args, avals, params)
-                if compat.is_recomputation(params):
-                    return guards.NoMutations(limits.RECOMPUTED).run(call)
-                return bind_differentiated(call, args)
+def primitive(original: Function, primitive: Any, trace: Any, args: Any, avals: Any, params: dict[str, Any], /) -> Any:
+    if requests.local.handler is None:
         return original(primitive, trace, args, avals, params)
-
-    return bind
+    if not (bodies := compat.bodies_in(params)):
+        if not compat.is_foreign(primitive):
+            return original(primitive, trace, args, avals, params)
+        if compat.EFFECT in compat.declared_effects(params):
+            raise unsupported(primitive.name, None)
+        return guards.Opaque(primitive.name, trace).run(original, primitive, trace, args, avals, params)
+    with compat.under_trace(trace):
+        if any(compat.EFFECT in body.effects for body in bodies):
+            return bind_with_effects(primitive, args, params)
+        if traces.differentiating(trace):
+            call = functools.partial(_in_bind, original, primitive, trace, args, avals, params)
+            if compat.is_recomputation(params):
+                return guards.NoMutations(limits.RECOMPUTED).run(call)
+            return bind_differentiated(call, args)
+    return original(primitive, trace, args, avals, params)
 
 
 def _in_bind(original: Function, *args: Any) -> Any:
@@ -45,55 +42,49 @@ def _in_bind(original: Function, *args: Any) -> Any:
         return original(*args)
 
 
-def shard_map(original: Function) -> Function:
-    def bind(primitive: Any, trace: Any, args: Any, avals: Any, params: dict[str, Any], /) -> Any:
-        if requests.local.handler is None and params["check_vma"]:
-            return original(primitive, trace, args, avals, params)
-
-        def jax_bind(args: Any, params: dict[str, Any]) -> Any:
-            trace = compat.current_trace()
-            call = functools.partial(_in_bind, original, primitive, trace, args, list(map(jax.typeof, args)), params)
-            is_watched = requests.local.handler is not None and traces.differentiating(trace)
-            return bind_differentiated(call, args) if is_watched else call()
-
-        with compat.under_trace(trace):
-            return bind_shard_map(jax_bind, args, params)
-
-    return bind
-
-
-def custom_primitive(original: Function) -> Function:
-    def bind(primitive: Any, trace: Any, args: Any, avals: Any, params: dict[str, Any], /) -> Any:
-        if any(isinstance(layer, limits.Masked) for layer in context.layers()):
-            fun, *derivative_rules = params["subfuns"]
-            params = params | {"subfuns": (fun, *limits.mask_rules(derivative_rules))}
-        if requests.local.handler is not None and "out_trees" not in params and compat.drops_jvp_rule(trace, args):
-            with compat.under_trace(trace):
-                eqn, operands = staged_equation(lambda *args: primitive.bind(*args, **params), args)
-            avals = [var.aval for var in eqn.outvars]
-            return compat.stage_unknown(trace, primitive, operands, avals, eqn.params, eqn.effects)
+def shard_map(original: Function, primitive: Any, trace: Any, args: Any, avals: Any, params: dict[str, Any], /) -> Any:
+    if requests.local.handler is None and params["check_vma"]:
         return original(primitive, trace, args, avals, params)
 
-    return bind
+    def jax_bind(args: Any, params: dict[str, Any]) -> Any:
+        trace = compat.current_trace()
+        call = functools.partial(_in_bind, original, primitive, trace, args, list(map(jax.typeof, args)), params)
+        is_watched = requests.local.handler is not None and traces.differentiating(trace)
+        return bind_differentiated(call, args) if is_watched else call()
+
+    with compat.under_trace(trace):
+        return bind_shard_map(jax_bind, args, params)
 
 
-def call_primitive(original: Function) -> Function:
-    def bind(primitive: Any, *args: Any) -> Any:
-        reason = f"the body of '{primitive.name}', where it has no exact meaning. Use jax.jit."
-        return guards.NoMutations(reason).run(original, primitive, *args)
+def custom_primitive(
+    original: Function, primitive: Any, trace: Any, args: Any, avals: Any, params: dict[str, Any], /
+) -> Any:
+    if any(isinstance(layer, limits.Masked) for layer in context.layers()):
+        fun, *derivative_rules = params["subfuns"]
+        params = params | {"subfuns": (fun, *limits.mask_rules(derivative_rules))}
+    if (
+        requests.local.handler is not None
+        and "out_trees" not in params
+        and partial_eval.would_drop_jvp_rule(trace, args)
+    ):
+        with compat.under_trace(trace):
+            eqn, operands = staged_equation(lambda *args: primitive.bind(*args, **params), args)
+        avals = [var.aval for var in eqn.outvars]
+        return compat.stage_unknown(trace, primitive, operands, avals, eqn.params, eqn.effects)
+    return original(primitive, trace, args, avals, params)
 
-    return bind
+
+def call_primitive(original: Function, /, primitive: Any, *args: Any) -> Any:
+    reason = f"the body of '{primitive.name}', where it has no exact meaning. Use jax.jit."
+    return guards.NoMutations(reason).run(original, primitive, *args)
 
 
-def custom_function(call: Function, original: Function) -> Function:
-    def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if sharing.is_marked(self):
-            return original(self, *args, **kwargs)
-        if not compat.is_array_library_rule(self):
-            return call(original, self, args, kwargs)
-        is_traced = requests.local.handler is not None and all(isinstance(arg, compat.Tracer) for arg in args)
-        if is_traced and not (kwargs or self.nondiff_argnums):
-            return sharing.traced_once(original, self)(*args)
+def custom_function(call: Function, original: Function, self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if sharing.is_marked(self):
         return original(self, *args, **kwargs)
-
-    return __call__
+    if not compat.is_array_library_rule(self):
+        return call(original, self, args, kwargs)
+    is_traced = requests.local.handler is not None and all(isinstance(arg, compat.Tracer) for arg in args)
+    if is_traced and not (kwargs or self.nondiff_argnums):
+        return sharing.traced_once(original, self)(*args)
+    return original(self, *args, **kwargs)

@@ -11,56 +11,47 @@ from _jax_effects.compat import Function
 from _jax_effects.core import context, requests
 
 
-def trace_jit(original: Function) -> Function:
-    def trace(fun: Any, *args: Any) -> Any:
-        current, cached_as = context.local.context, fun
-        if current is context.ROOT or current is None:
-            traced = original(fun, *args)
-        elif not (traced := sharing.trace_jit(original, fun, *args)):
-            cached_as = stand_ins.stand_in(fun)
-            traced = original(cached_as, *args)
-            for layer in current.layers:
-                layer.notice(compat.jaxpr_of(traced[0]))
-        staleness.note_jit(cached_as, compat.jaxpr_of(traced[0]))
-        return traced
-
-    return trace
-
-
-def trace_body(original: Function) -> Function:
-    def trace(fun: Any, *args: Any, **kwargs: Any) -> Any:
+def trace_jit(original: Function, /, fun: Any, *args: Any) -> Any:
+    current, cached_as = context.local.context, fun
+    if current is context.ROOT or current is None:
+        traced = original(fun, *args)
+    elif not (traced := sharing.trace_jit(original, fun, *args)):
         cached_as = stand_ins.stand_in(fun)
-        return staleness.while_tracing(cached_as, original, cached_as, *args, **kwargs)
+        traced = original(cached_as, *args)
+    staleness.note_jit(cached_as, compat.jaxpr_of(traced[0]))
+    return traced
 
-    compat.on_eviction(trace, original, stand_ins.forget)
-    return trace
+
+def trace_without_running(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    traced = original(*args, **kwargs)
+    for layer in context.layers():
+        layer.notice(traced.jaxpr)
+    return traced
 
 
-def run_jit(original: Function) -> Function:
+def trace_body(original: Function, /, fun: Any, *args: Any, **kwargs: Any) -> Any:
+    cached_as = stand_ins.stand_in(fun)
+    return staleness.while_tracing(cached_as, original, cached_as, *args, **kwargs)
+
+
+def run_jit(original: Function, /, traced: Any, leaves: Any, fun: Any, args: Any, kwargs: Any) -> Any:
     """At the top level, JAX would compile a jitted function without binding it."""
-
-    def run(traced: Any, leaves: Any, fun: Any, args: Any, kwargs: Any) -> Any:
-        jaxpr = compat.jaxpr_of(traced)
-        is_plain = context.local.context is context.ROOT and requests.local.handler is None
-        if is_plain or compat.EFFECT not in jaxpr.effects:
-            if not is_plain and sharing.needs_no_context(fun):
-                return sharing.without_context(original, traced, leaves, fun, args, kwargs)
-            result = original(traced, leaves, fun, args, kwargs)
-            if (is_plain or stand_ins.has_lasted(jaxpr)) and not staleness.is_stale(jaxpr):
-                return result
-            return compat.jit_result(traced, leaves, result[1])
-        if compat.checks_special_values() and compat.is_top_level():
-            # JAX finds the source of a NaN by running the Python again, and the pure body would have none.
-            return compat.jit_result(traced, leaves, list(map(jnp.asarray, jax.tree.leaves(fun(*args, **kwargs)))))
-        return compat.jit_result(traced, leaves, compat.bind_jit(traced, leaves))
-
-    return run
+    jaxpr = compat.jaxpr_of(traced)
+    is_plain = context.local.context is context.ROOT and requests.local.handler is None
+    if is_plain or compat.EFFECT not in jaxpr.effects:
+        if not is_plain and sharing.needs_no_context(fun):
+            return sharing.without_context(original, traced, leaves, fun, args, kwargs)
+        result = original(traced, leaves, fun, args, kwargs)
+        if (is_plain or stand_ins.has_lasted(jaxpr)) and not staleness.is_stale(jaxpr):
+            return result
+        return compat.jit_result(traced, leaves, result[1])
+    if compat.checks_special_values() and compat.is_top_level():
+        # JAX finds the source of a NaN by running the Python again, and the pure body would have none.
+        return compat.jit_result(traced, leaves, list(map(jnp.asarray, jax.tree.leaves(fun(*args, **kwargs)))))
+    return compat.jit_result(traced, leaves, compat.bind_jit(traced, leaves))
 
 
-def compile_primitive(original: Function) -> Function:
-    def compiled(primitive: Any, /, **params: Any) -> Any:
-        if context.local.context is context.ROOT:
-            return original(primitive, **params)
-        return context.ROOT.run(original, primitive, **params)
-
-    return compiled
+def compile_primitive(original: Function, primitive: Any, /, **params: Any) -> Any:
+    if context.local.context is context.ROOT:
+        return original(primitive, **params)
+    return context.ROOT.run(original, primitive, **params)

@@ -2,7 +2,6 @@
 
 import functools
 import os
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,17 +9,21 @@ from jax.experimental import io_callback
 from jax.experimental.custom_partitioning import custom_partitioning
 
 from _jax_effects import compat
-from _jax_effects.caching import staleness
+from _jax_effects.caching import staleness, stand_ins
 from _jax_effects.compat import Function, unsupported_jax
 from _jax_effects.constructs import callbacks, closure_conversion, equinox_loops
 from _jax_effects.constructs.custom.derivatives import call_custom_derivative
 from _jax_effects.constructs.custom.vmap import call_custom_vmap
+from _jax_effects.core import partial_eval
+from _jax_effects.core.partial_eval import Purpose, with_purpose
 
 from . import binding, compilation, transformations
 from .wrapping import Wrapper, when_imported, wrap_attribute, wrap_in_place
 
+_RUNS_PROGRAM = functools.partial(with_purpose, Purpose.RUN)
 
-def _hooks() -> list[tuple[Any, Any, Callable[[Function], Function]]]:
+
+def _hooks() -> list[tuple[Any, Any, Function]]:
     derivative = functools.partial(binding.custom_function, call_custom_derivative)
     return [
         (*compat.BIND, binding.primitive),
@@ -40,7 +43,10 @@ def _hooks() -> list[tuple[Any, Any, Callable[[Function], Function]]]:
         (*compat.COMPILE, staleness.compile),
         (*compat.COMPILE_PRIMITIVE, compilation.compile_primitive),
         (*compat.INTERNAL_VMAP, transformations.vmap),
-        (*compat.PARTIAL_EVAL, transformations.partial_eval),
+        (*compat.PARTIAL_EVAL, transformations.flax_trial),
+        (*compat.NEW_PARTIAL_EVAL, partial_eval.new_trace),
+        (*compat.LINEARIZE_FROM_JVP, _RUNS_PROGRAM),
+        *((*target, functools.partial(with_purpose, Purpose.HOIST)) for target in compat.LOSSY_HOISTING),
         (*compat.LINEARIZE, transformations.linearize),
         (*compat.TRANSPOSE_RULE, callbacks.transpose_rule),
         (*compat.BACKWARD_PASS, transformations.backward_pass),
@@ -51,6 +57,8 @@ def _hooks() -> list[tuple[Any, Any, Callable[[Function], Function]]]:
 def _public_functions() -> list[tuple[Function, Wrapper]]:
     return [
         (compat.eval_context, transformations.eval_context),
+        (compat.linear_transpose, _RUNS_PROGRAM),
+        (compat.trace_without_running, compilation.trace_without_running),
         (jax.make_jaxpr, closure_conversion.make_jaxpr),
         (jax.custom_derivatives.linear_call, callbacks.linear_call),
         (jax.lax.custom_root, closure_conversion.custom_root),
@@ -66,6 +74,7 @@ def install() -> None:
         raise unsupported_jax(f"it has no {', '.join(map(str, missing))}")
     for hook in hooks:
         wrap_attribute(*hook)
+    compat.on_eviction(stand_ins.forget)
     for function, wrapper in _public_functions():
         wrap_in_place(function, wrapper)
     when_imported({"equinox": _install_in_equinox, "lineax": _install_in_lineax})

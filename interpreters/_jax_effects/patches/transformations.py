@@ -1,6 +1,5 @@
 """x"""
 
-import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,63 +10,43 @@ from _jax_effects.core import context, guards, requests
 from _jax_effects.core.lanes import JACOBIAN_AXIS
 
 
-def vmap(original: Function) -> Function:
-    def vmap(*args: Any, **kwargs: Any) -> Any:
-        if requests.local.handler is not None and compat.is_jacfwd_frame(sys._getframe(1)):
-            kwargs["axis_name"] = JACOBIAN_AXIS
-        return original(*args, **kwargs)
-
-    return vmap
+def vmap(original: Function, /, fun: Function, *args: Any, **kwargs: Any) -> Any:
+    if requests.local.handler is not None and compat.is_jacfwd_pushforward(fun):
+        kwargs["axis_name"] = JACOBIAN_AXIS
+    return original(fun, *args, **kwargs)
 
 
-def batch_masking(original: Function) -> Function:
-    def batch(axis_data: Any, args: Any, dims: Any, **params: Any) -> Any:
-        current = context.local.context
-        deciding = dims[:1] if "branches" in params else dims
-        if current is None or all(dim is None for dim in deciding) or axis_data.name == JACOBIAN_AXIS:
-            return original(axis_data, args, dims, **params)
-        return current.within(limits.Masked()).run(original, axis_data, args, dims, **params)
-
-    return batch
+def batch_masking(original: Function, /, axis_data: Any, args: Any, dims: Any, **params: Any) -> Any:
+    current = context.local.context
+    deciding = dims[:1] if "branches" in params else dims
+    if current is None or all(dim is None for dim in deciding) or axis_data.name == JACOBIAN_AXIS:
+        return original(axis_data, args, dims, **params)
+    return current.within(limits.Masked()).run(original, axis_data, args, dims, **params)
 
 
-def eval_context(original: Function) -> Function:
+def eval_context(original: Function) -> Iterator[None]:
     """It steps outside the transformations around it, so an effect would skip their loops and lanes."""
-
-    def eval_context() -> Iterator[None]:
-        handler, trace = requests.local.handler, compat.current_trace()
-        try:
-            if handler is not None and trace is not compat.eval_trace:
-                guard = guards.Opaque("eval_context", trace)
-                guard.outer, requests.local.handler = handler, guard
-            yield from original()
-        finally:
-            requests.local.handler = handler
-
-    return eval_context
+    handler, trace = requests.local.handler, compat.current_trace()
+    try:
+        if handler is not None and trace is not compat.eval_trace:
+            guard = guards.Opaque("eval_context", trace)
+            guard.outer, requests.local.handler = handler, guard
+        yield from original()
+    finally:
+        requests.local.handler = handler
 
 
-def partial_eval(original: Function) -> Function:
+def flax_trial(original: Function, /, fun: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
     """Under partial evaluation every read would be unknown, so no initializer in a Flax scan could read a slot."""
-
-    def partial_eval(fun: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        trial = requests.local.handler and compat.flax_trial_by_staging(fun, inputs)
-        return trial or original(fun, inputs, *args, **kwargs)
-
-    return partial_eval
+    trial = requests.local.handler and compat.flax_trial_by_staging(fun, inputs)
+    return trial or original(fun, inputs, *args, **kwargs)
 
 
-def linearize(original: Function) -> Function:
-    def linearize(*args: Any, **kwargs: Any) -> Any:
-        result = original(*args, **kwargs)
-        backward.note_linearized(compat.linearized_jaxpr(result))
-        return result
-
-    return linearize
+def linearize(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    result = original(*args, **kwargs)
+    backward.note_linearized(compat.linearized_jaxpr(result))
+    return result
 
 
-def backward_pass(original: Function) -> Function:
-    def backward_pass(jaxpr: Any, *args: Any, **kwargs: Any) -> Any:
-        return backward.backward_pass(jaxpr, lambda: original(jaxpr, *args, **kwargs))
-
-    return backward_pass
+def backward_pass(original: Function, /, jaxpr: Any, *args: Any, **kwargs: Any) -> Any:
+    return backward.backward_pass(jaxpr, lambda: original(jaxpr, *args, **kwargs))

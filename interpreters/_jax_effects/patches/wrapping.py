@@ -13,8 +13,15 @@ from typing import Any
 from _jax_effects import compat
 from _jax_effects.compat import Function
 
-#: Takes the original function and gives its replacement. None restores the original.
-Wrapper = Callable[[Function], Function] | None
+#: Is called in place of a function, with the original as its first argument. None restores the original.
+Wrapper = Function | None
+
+
+class _Wrapped(functools.partial):
+    """Unlike a closure, this adds no frame to the stack, which JAX records for each equation."""
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
 
 
 def wrap_attribute(owner: Any, name: Any, wrapper: Wrapper) -> None:
@@ -22,8 +29,8 @@ def wrap_attribute(owner: Any, name: Any, wrapper: Wrapper) -> None:
     current = owner[name] if isinstance(owner, dict) else getattr(owner, name)
     new = original = getattr(current, "_without_effects", current)
     if wrapper is not None:
-        new = functools.wraps(original)(wrapper(original))
-        vars(new).update(compat.cache_methods(original) | vars(new), _without_effects=original)
+        new = functools.wraps(original)(_Wrapped(wrapper, original))
+        vars(new).update(compat.cache_methods(original), _without_effects=original)
     (operator.setitem if isinstance(owner, dict) else setattr)(owner, name, new)
 
 
@@ -34,7 +41,7 @@ def wrap_in_place(function: Function, wrapper: Wrapper) -> None:
         target.__wrapped__ = _copy(target)
     original = target.__wrapped__
     forward = _forward_generator if inspect.isgeneratorfunction(original) else _forward
-    target.__kwdefaults__ = {"_replacement": original if wrapper is None else wrapper(original)}
+    target.__kwdefaults__ = {"_replacement": original if wrapper is None else functools.partial(wrapper, original)}
     target.__code__, target.__defaults__ = forward.__code__, None
 
 

@@ -14,7 +14,7 @@ from jax import lax
 
 from _jax_effects import compat
 from _jax_effects.compat import Eqn, Function, Jaxpr, Values
-from _jax_effects.core import context, requests, traces
+from _jax_effects.core import context, partial_eval, requests, traces
 from _jax_effects.core.guards import unsupported
 from _jax_effects.core.requests import is_request, request_of
 from _jax_effects.discharge.dataflow import NONE, Labels, propagate
@@ -89,7 +89,7 @@ def _is_staged(trace: compat.Trace, arguments: Values) -> bool:
         return False
     return any(
         isinstance(link, compat.StagingTrace)
-        or (isinstance(link, compat.PartialEvalTrace) and not compat.runs_known_part_once(link))
+        or (isinstance(link, compat.PartialEvalTrace) and not partial_eval.runs_program(link))
         for link in traces.chain(trace)
     )
 

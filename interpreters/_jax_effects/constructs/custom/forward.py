@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from _jax_effects import compat
 from _jax_effects.compat import Trace, Values
-from _jax_effects.core import traces
+from _jax_effects.core import partial_eval, traces
 from _jax_effects.core.requests import Address, Handler, Request, known, perform
 from _jax_effects.discharge.unknown_tangents import forbid_derivative
 
@@ -54,7 +54,7 @@ class AtCallSite(Handler):
 def _lower(request: Request, value: Any, tags: set[int]) -> Any:
     """`value` without the tangents of the differentiations in `tags`."""
     if isinstance(value, compat.PartialEvalTracer) and not tags:
-        return known(request, value) if compat.runs_known_part_once(compat.trace_of(value)) else value
+        return known(request, value) if partial_eval.runs_program(compat.trace_of(value)) else value
     if isinstance(value, compat.DIFFERENTIATING_TRACERS) and compat.identity(compat.trace_of(value)) in tags:
         return _lower(request, compat.unwrap(value), tags)
     if isinstance(value, compat.BatchTracer):
