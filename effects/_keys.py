@@ -14,13 +14,13 @@ from _jax_effects.compat import Aval, Values
 from _jax_effects.core.errors import refusal
 from _jax_effects.core.lanes import Lanes
 from _jax_effects.core.requests import perform
-from _jax_effects.discharge.equations import Site
-from _jax_effects.discharge.rules import Channel, Passage, Runs, Visit, channel_for
+from _jax_effects.discharge.equations import Equation
+from _jax_effects.discharge.rules import BodyRun, DischargeContext, DischargeRule, Runs, discharge_rule_for
 
-from ._state.declarations import declare, is_initialising
+from ._state.declarations import declare, is_initializing
 from ._state.locating import locate
 from ._state.slot_requests import AboutLanes, Get, Set, as_shared
-from ._state.slot_rule import SlotChannel
+from ._state.slot_rule import SlotRule
 from ._state.slots import RNG
 from ._values.value_types import SlotType
 
@@ -40,11 +40,11 @@ def next_key(*, shared: Any = False) -> jax.Array:
     >>> sample, state = draw(draw.init(jax.random.key(0)))
     """
     place = locate("/" + RNG)
-    if is_initialising(place):
+    if is_initializing(place):
         declare(place, _as_stream, any_type=True)
     address, kind = place.address, place.type()
     _check_stream(kind)
-    (lane,) = perform(LaneNumber(address, kind, as_shared(shared), place.holder.independent))
+    (lane,) = perform(LaneNumber(address, kind, as_shared(shared), place.table.independent))
     stream, key = _draw(*perform(Get(address, kind)), lane)
     perform(Advance(address, kind), stream)
     return key
@@ -105,7 +105,7 @@ class LaneNumber(AboutLanes, name="lane_number"):
     def varies_along(self, axis: Hashable) -> bool:
         return not self.must_be_common(axis) and axis not in self.constant_along
 
-    def across(self, lanes: Lanes, args: Values) -> Values:
+    def batch(self, lanes: Lanes, args: Values) -> Values:
         (outer,) = perform(
             dataclasses.replace(self.beyond(lanes), constant_along=self.constant_along | lanes.mesh_axes)
         )
@@ -119,16 +119,16 @@ class Advance(Set):
     """The write of a draw. Nothing depends on it but that later keys differ."""
 
 
-channel_for.register(LaneNumber, Channel.of)
+discharge_rule_for.register(LaneNumber, DischargeRule.of)
 
 
-@channel_for.register(Advance)
-def _stream_channel(request: Advance, sites: Sequence[Site], passage: Passage) -> Channel:
-    reseeds = any(site.request.mutates and not isinstance(site.request, Advance) for site in sites)
-    return SlotChannel(sites, passage) if passage.once or reseeds else _Fork(sites, passage)
+@discharge_rule_for.register(Advance)
+def _stream_rule(request: Advance, equations: Sequence[Equation], ctx: DischargeContext) -> DischargeRule:
+    reseeds = any(equation.request.mutates and not isinstance(equation.request, Advance) for equation in equations)
+    return SlotRule(equations, ctx) if ctx.once or reseeds else _Fork(equations, ctx)
 
 
-class _Fork(SlotChannel):
+class _Fork(SlotRule):
     """A loop or branch draws from a stream of its own, so the slot does not depend on what runs in which lane."""
 
     def initial(self) -> Values:
@@ -137,11 +137,11 @@ class _Fork(SlotChannel):
         self.perform(self.writes[0], self.writes[0].request, stream)
         return [_stored_like(stream, key)]
 
-    def visit(self, given: Any, carry: Any, body: int) -> Visit:
-        if self.passage.runs is Runs.MAYBE:
+    def start_run(self, given: Any, carry: Any, body: int) -> BodyRun:
+        if self.ctx.runs is Runs.MAYBE:
             ((stream,), sums) = carry
             carry = [_stored_like(stream, jax.random.fold_in(_typed(stream), body))], sums
-        return super().visit(given, carry, body)
+        return super().start_run(given, carry, body)
 
     def write(self, value: Values) -> None:
         pass

@@ -33,17 +33,17 @@ class _Identity:
         return self is other or (isinstance(other, _Identity) and self.target() is other.target() is not None)
 
 
-class _Clauses(context.Layer):
+class _Clauses(context.ContextItem):
     replaces_calls = True
 
     def __init__(self, clauses: dict["Operation[..., Any]", Callable[..., Any]]) -> None:
         self.clauses = clauses
         self.identities = frozenset((_Identity(op), _Identity(clause)) for op, clause in clauses.items())
 
-    def view(self, path: str) -> Hashable:
+    def cache_key(self, path: str) -> Hashable:
         return self.identities
 
-    def keepers(self) -> Sequence[Any]:
+    def lives_with(self) -> Sequence[Any]:
         return [clause for clause in self.clauses.values() if _allows_weak_references(clause)]
 
 
@@ -56,12 +56,12 @@ class Operation(Generic[P, R]):
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
         current = context.current()
-        for depth in reversed(range(len(current.layers))):
-            layer = current.layers[depth]
-            if isinstance(layer, _Clauses) and self in layer.clauses:
-                inner = (layer for layer in current.layers[depth:] if not isinstance(layer, _Clauses))
-                outside = Context(current.path, (*current.layers[:depth], *inner), current)
-                return outside.run(layer.clauses[self], *args, **kwargs)
+        for depth in reversed(range(len(current.items))):
+            item = current.items[depth]
+            if isinstance(item, _Clauses) and self in item.clauses:
+                inner = (item for item in current.items[depth:] if not isinstance(item, _Clauses))
+                outside = Context(current.path, (*current.items[:depth], *inner), current)
+                return outside.run(item.clauses[self], *args, **kwargs)
         if self._has_been_handled and any(map(compat.is_lowering_rule, traces.ancestors(compat.current_trace()))):
             raise refusal(
                 f"{self} is called in the lowering rule of a primitive, which cannot know the handlers around the "
@@ -101,5 +101,5 @@ def handle(clauses: Mapping[Any, Callable[..., Any]]) -> Block:
             raise refusal(f"The clause for '{name}' must be a function, such as lambda: value. Got {clause!r}.")
         op._has_been_handled = True
     check_options("'handle'")
-    layer = _Clauses(dict(clauses))
-    return Block(lambda current: current.within(layer))
+    item = _Clauses(dict(clauses))
+    return Block(lambda current: current.within(item))

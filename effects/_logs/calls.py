@@ -58,9 +58,9 @@ def with_logs(f: Callable[P, R], *, capacity: int | None = None) -> Callable[P, 
     @traces.wraps(f)
     def logged(*args: P.args, **kwargs: P.kwargs) -> tuple[R, dict[str, Any]]:
         check_jax()
-        layer = Logs(None if capacity is None else int(capacity))
-        collector = Collector(layer)
-        out = context.current().within(layer).run(collector.run, f, *args, **kwargs)
+        item = Logs(None if capacity is None else int(capacity))
+        collector = Collector(item)
+        out = context.current().within(item).run(collector.run, f, *args, **kwargs)
         return out, {name: collector.result(name) for name in collector.logs}
 
     return logged

@@ -15,14 +15,14 @@ from .log_requests import Logs, Record
 
 
 class Collector(Handler):
-    def __init__(self, layer: Logs) -> None:
-        self.layer = layer
+    def __init__(self, item: Logs) -> None:
+        self.item = item
         self.logs: dict[str, tuple[Record, list[Entries]]] = {}
 
     def answer(self, request: Request, args: Values) -> Values:
         if not isinstance(request, Record):
             return perform(request, *args)
-        if request.address.owner != self.layer.owner:
+        if request.address.owner != self.item.owner:
             return request.unanswered()
         first, blocks = self.logs.setdefault(request.address.name, (request, []))
         request.check_like(first)
@@ -33,7 +33,7 @@ class Collector(Handler):
         return isinstance(request, Record)
 
     def result(self, name: str) -> Any:
-        (first, blocks), capacity = self.logs[name], self.layer.capacity
+        (first, blocks), capacity = self.logs[name], self.item.capacity
         block = entries.join(blocks, capacity)
         if capacity is None:
             return jax.tree.unflatten(first.entry.tree, block.values)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from _jax_effects import compat
 from _jax_effects.compat import Values
-from _jax_effects.constructs.custom.backward import placeholder_layers
+from _jax_effects.constructs.custom.backward import placeholder_items
 from _jax_effects.core import context
 from _jax_effects.core.errors import refusal
 from _jax_effects.core.lanes import Lanes
@@ -21,30 +21,30 @@ from . import entries
 from .entries import Entries
 
 
-class Logs(context.Layer):
-    serves_later_rules = True
+class Logs(context.ContextItem):
+    is_late_bound = True
 
     def __init__(self, capacity: int | None) -> None:
         self.capacity, self.root = capacity, context.current().path
         self.owner = (Logs, capacity)
 
-    def view(self, path: str) -> Hashable:
+    def cache_key(self, path: str) -> Hashable:
         return self.owner, self.root
 
 
-placeholder_layers.append(lambda: Logs(None))
+placeholder_items.append(lambda: Logs(None))
 
 
 def locate_log(name: str) -> tuple[Address, int | None] | None:
     current = context.current()
-    layer = next((layer for layer in reversed(current.layers) if isinstance(layer, Logs)), None)
-    if layer is None:
+    item = next((item for item in reversed(current.items) if isinstance(item, Logs)), None)
+    if item is None:
         return None
     path = current.path + name
     if name.startswith("/"):
-        current.pin()
-        return Address(layer.owner, name[1:], path=path, spelling=name), layer.capacity
-    return Address(layer.owner, path.removeprefix(layer.root), path=path), layer.capacity
+        current.depend_on_scope_name()
+        return Address(item.owner, name[1:], path=path, spelling=name), item.capacity
+    return Address(item.owner, path.removeprefix(item.root), path=path), item.capacity
 
 
 def replicated(leaves: Values) -> list[Any]:
@@ -83,13 +83,13 @@ class Record(Request, name="log"):
     def group(self) -> Hashable:
         return self.address
 
-    def relocated(self, relative: str) -> Request | None:
+    def in_current_scope(self, relative: str) -> Request | None:
         found = locate_log(self.address.spelling or relative)
         return found and dataclasses.replace(self, address=found[0], capacity=found[1])
 
     def must_be_common(self, axis: Hashable) -> bool:
         return False
 
-    def across(self, lanes: Lanes, args: Values) -> Values:
+    def batch(self, lanes: Lanes, args: Values) -> Values:
         stacked = self.entries(replicated(list(map(lanes.gather, args))))
         return self.of(entries.of_lanes(stacked, self.capacity))

@@ -12,34 +12,34 @@ from _jax_effects.core import traces
 from _jax_effects.core.errors import refusal
 from _jax_effects.core.guards import only_in_rule
 from _jax_effects.core.requests import Request
-from _jax_effects.discharge.equations import Site
-from _jax_effects.discharge.rules import Channel, Passage, Runs, Visit, channel_for
+from _jax_effects.discharge.equations import Equation
+from _jax_effects.discharge.rules import BodyRun, DischargeContext, DischargeRule, Runs, discharge_rule_for
 
 from . import entries
 from .entries import Entries
 from .log_requests import Record
 
 
-class _LogChannel(Channel):
+class _LogRule(DischargeRule):
     """A fixed number of entries leaves as an output. A number that depends on data fills a buffer."""
 
     request: Record
 
-    def __init__(self, sites: Sequence[Site], passage: Passage) -> None:
-        super().__init__(sites, passage)
+    def __init__(self, equations: Sequence[Equation], ctx: DischargeContext) -> None:
+        super().__init__(equations, ctx)
         self.capacity = self.request.capacity
         self.blocks: list[Entries] = []
         rows: dict[int, int] = {}
-        for site in sites:
-            assert isinstance(site.request, Record)
-            with compat.at_source(site.source):
-                site.request.check_like(self.request)
-            self.blocks.append(site.request.entries(site.avals))
-            rows[site.body] = rows.get(site.body, 0) + self.blocks[-1].rows
-        steps = passage.length if passage.runs is Runs.REPEATEDLY else 1
-        fixed = passage.runs is not Runs.MAYBE and steps is not None
+        for equation in equations:
+            assert isinstance(equation.request, Record)
+            with compat.at_source(equation.source):
+                equation.request.check_like(self.request)
+            self.blocks.append(equation.request.entries(equation.avals))
+            rows[equation.body] = rows.get(equation.body, 0) + self.blocks[-1].rows
+        steps = ctx.length if ctx.runs is Runs.REPEATEDLY else 1
+        fixed = ctx.runs is not Runs.MAYBE and steps is not None
         if not fixed and self.capacity is None:
-            with compat.at_source(sites[0].source):
+            with compat.at_source(equations[0].source):
                 raise refusal(
                     f"The number of entries in the log {self.request} depends on data, as in a cond or while_loop. "
                     "Pass with_logs a capacity: the most entries to keep."
@@ -47,8 +47,10 @@ class _LogChannel(Channel):
         most = self.capacity if steps is None else steps * max(rows.values())
         self.kept = entries.kept_rows(most or 0, self.capacity)
         counted = any(block.count is not None for block in self.blocks)
-        self.buffered = not passage.once and (not fixed or counted or self.kept != most)
-        self.axes = passage.diverges.union(*(compat.varying_axes(aval) for site in sites for aval in site.avals))
+        self.buffered = not ctx.once and (not fixed or counted or self.kept != most)
+        self.axes = ctx.diverges.union(
+            *(compat.varying_axes(aval) for equation in equations for aval in equation.avals)
+        )
 
     def enter(self) -> tuple[Any, Any]:
         if not self.buffered:
@@ -57,43 +59,43 @@ class _LogChannel(Channel):
         buffer = entries.empty(self.blocks[0], self.kept + spare, 2 + depth)
         return None, traces.vary((buffer, jnp.zeros((), np.int32)), self.axes)
 
-    def visit(self, given: Any, carry: Any, body: int) -> Visit:
-        return _LogVisit(self, carry, body)
+    def start_run(self, given: Any, carry: Any, body: int) -> BodyRun:
+        return _LogRun(self, carry, body)
 
     def leave(self, carry: Any, output: Any) -> None:
         if self.buffered:
             block = carry[0].first(self.kept)
         else:
-            block = output if self.passage.once else entries.of_steps(output, self.passage.reverse)
-        with compat.at_source(self.sites[0].source):
+            block = output if self.ctx.once else entries.of_steps(output, self.ctx.reverse)
+        with compat.at_source(self.equations[0].source):
             self.request.of(block)
 
 
-channel_for.register(Record, _LogChannel.of)
+discharge_rule_for.register(Record, _LogRule.of)
 
 
-class _LogVisit(Visit):
-    def __init__(self, channel: _LogChannel, carry: Any, body: int) -> None:
-        self.channel, self.carry, self.body = channel, carry, body
+class _LogRun(BodyRun):
+    def __init__(self, rule: _LogRule, carry: Any, body: int) -> None:
+        self.rule, self.carry, self.body = rule, carry, body
         self.blocks: list[Entries] = []
 
     def answer(self, request: Request, args: Values) -> Values:
         assert isinstance(request, Record)
-        request.check_like(self.channel.request)
+        request.check_like(self.rule.request)
         self.blocks.append(request.entries(args))
         return ()
 
     def close(self) -> tuple[Any, Any]:
-        channel = self.channel
-        if channel.passage.runs is Runs.OR_RULE and _layout(self.blocks) != _layout(channel.blocks):
-            raise only_in_rule(channel.request)
-        if not channel.buffered:
-            return None, entries.join(self.blocks, channel.capacity)
+        rule = self.rule
+        if rule.ctx.runs is Runs.OR_RULE and _layout(self.blocks) != _layout(rule.blocks):
+            raise only_in_rule(rule.request)
+        if not rule.buffered:
+            return None, entries.join(self.blocks, rule.capacity)
         buffer, step = self.carry
-        position = self.body if channel.passage.runs is Runs.MAYBE else step
+        position = self.body if rule.ctx.runs is Runs.MAYBE else step
         for index, block in enumerate(self.blocks):
-            buffer = entries.append(buffer, block, channel.kept, [position, index])
-        return traces.vary((buffer, step + 1), channel.axes), None
+            buffer = entries.append(buffer, block, rule.kept, [position, index])
+        return traces.vary((buffer, step + 1), rule.axes), None
 
 
 def _layout(blocks: list[Entries]) -> Any:

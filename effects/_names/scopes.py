@@ -11,16 +11,16 @@ from _jax_effects.core.errors import refusal
 PARAMS = "params/"
 
 
-class NameRoot(context.Layer):
+class NameRoot(context.ContextItem):
     """A layer to whose scope the names of slots are relative."""
 
     root: str
 
 
-class AbsoluteScope(context.Layer):
+class AbsoluteScope(context.ContextItem):
     """A scope whose name starts with "/". Its slots are shared by the `fx.vmap`s and `fx.scan`s around it."""
 
-    def view(self, path: str) -> Hashable:
+    def cache_key(self, path: str) -> Hashable:
         return AbsoluteScope
 
 
@@ -31,7 +31,7 @@ def check_name(name: Any, kind: str) -> str:
 
 
 def root_of(current: Context) -> str:
-    return next((layer.root for layer in reversed(current.layers) if isinstance(layer, NameRoot)), "")
+    return next((item.root for item in reversed(current.items) if isinstance(item, NameRoot)), "")
 
 
 def scope(name: str) -> Block:
@@ -46,10 +46,10 @@ def scope(name: str) -> Block:
     def derive(current: Context) -> Context:
         root = root_of(current)
         path = (root + name[1:] if name.startswith("/") else current.path + name) + "/"
-        inner = Context(path, current.layers + (AbsoluteScope(),) * name.startswith("/"), current)
+        inner = Context(path, current.items + (AbsoluteScope(),) * name.startswith("/"), current)
         # In both cases, two relative names can be one slot here and two slots in another scope.
         if name.startswith("/") or path.startswith(PARAMS, len(root)):
-            inner.pin()
+            inner.depend_on_scope_name()
         return inner
 
     return Block(derive)
@@ -58,7 +58,7 @@ def scope(name: str) -> Block:
 def current_scope() -> str:
     """The prefix that slot names get here, as `"a/b"`."""
     current = context.current()
-    current.pin()
+    current.depend_on_scope_name()
     return current.path[len(root_of(current)) : -1]
 
 

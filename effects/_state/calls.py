@@ -12,30 +12,30 @@ from effects._names.scopes import PARAMS, check_name
 from effects._values.conversion import as_leaves
 from effects._values.placement import sharded_like
 
-from .declarations import NewSlots, declare, is_initialising, is_initializer, note_written
-from .locating import Place, locate, visible_names
+from .declarations import GrowingSlotTable, declare, is_initializer, is_initializing, note_written
+from .locating import SlotPlace, locate, visible_names
 from .slot_requests import Add, Get, Set, as_shared
 
 _NO_INIT: Any = object()
 
 
-def _find(name: str, init: Any = _NO_INIT, prefix: str = "") -> Place:
+def _find(name: str, init: Any = _NO_INIT, prefix: str = "") -> SlotPlace:
     place = locate(check_name(name, "slot"), prefix)
-    if init is not _NO_INIT and is_initialising(place):
+    if init is not _NO_INIT and is_initializing(place):
         declare(place, init)
     return place
 
 
-def _read(place: Place) -> Any:
+def _read(place: SlotPlace) -> Any:
     kind = place.type()
-    return place.holder.copies.read(place.address.name, kind.tree, perform(Get(place.address, kind)))
+    return place.table.copies.read(place.address.name, kind.tree, perform(Get(place.address, kind)))
 
 
-def _prepared_write(place: Place, value: Any) -> tuple[Set, list[Any]]:
+def _prepared_write(place: SlotPlace, value: Any) -> tuple[Set, list[Any]]:
     note_written(place, value)
     kind = place.type()
     leaves = sharded_like(as_leaves(value, kind, place.address), kind)
-    place.holder.copies.written(place.address.name, value)
+    place.table.copies.written(place.address.name, value)
     return Set(place.address, kind), leaves
 
 
@@ -84,17 +84,17 @@ def param(name: str, init: Any, shape: Sequence[int] | None = None) -> Any:
     return value
 
 
-def matching_places(pattern: Pattern, caller: str) -> dict[str, Place]:
+def matching_places(pattern: Pattern, caller: str) -> dict[str, SlotPlace]:
     check_pattern(pattern)
-    names, holders = visible_names()
-    if not holders:
+    names, tables = visible_names()
+    if not tables:
         raise refusal(f"Nothing handles '{caller}'. Call this code inside fx.with_state.")
-    _refuse_under_init(holders, caller)
+    _refuse_under_init(tables, caller)
     return {name: locate(name, full=True) for name in names if matches(pattern, name)}
 
 
-def _refuse_under_init(holders: Sequence[Any], caller: str) -> None:
-    if any(isinstance(holder, NewSlots) for holder in holders):
+def _refuse_under_init(tables: Sequence[Any], caller: str) -> None:
+    if any(isinstance(table, GrowingSlotTable) for table in tables):
         raise refusal(
             f"'{caller}' needs the whole state, which .init is still finding. Call .init on the model alone, then "
             'add other slots with |, as in state | {"opt": ...}.'
@@ -110,6 +110,6 @@ def set_states(slots: Mapping[str, Any]) -> None:
     """Writes slots given under their full names. If one is refused, none is written."""
     slots = as_dict(slots)
     places = [locate(name, full=True) for name in slots]
-    _refuse_under_init([place.holder for place in places], "set_states")
+    _refuse_under_init([place.table for place in places], "set_states")
     for request, leaves in [_prepared_write(place, value) for place, value in zip(places, slots.values(), strict=True)]:
         perform(request, *leaves)

@@ -16,17 +16,17 @@ from _jax_effects.core.errors import EffectError, refusal
 from _jax_effects.core.requests import perform
 from _jax_effects.discharge.capture import close_over_reads
 from _jax_effects.discharge.dataflow import needed_for
-from _jax_effects.discharge.hoisting import HoistedChannel, hoist
-from _jax_effects.discharge.rules import channel_for
+from _jax_effects.discharge.hoisting import HoistedRule, hoist
+from _jax_effects.discharge.rules import discharge_rule_for
 from effects._values.conversion import as_leaves
 from effects._values.value_types import SlotType, checked_type_of, type_of
 
-from .locating import Place
+from .locating import SlotPlace
 from .slot_requests import SlotRequest
-from .slots import Options, Slots
+from .slots import Options, SlotTable
 
 
-class Recipe(NamedTuple):
+class Initializer(NamedTuple):
     """`make(key, *operands)` gives a slot's leaves. It runs after the tracing, so only once, and only if needed."""
 
     make: Callable[..., Values]
@@ -35,7 +35,7 @@ class Recipe(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Declare(SlotRequest, name="declare_state"):
-    recipe: Recipe
+    initializer: Initializer
     #: False in a branch or loop that may never run, in which case a later `init` of the slot would be the first.
     is_certain: bool = True
 
@@ -54,10 +54,10 @@ class Declare(SlotRequest, name="declare_state"):
         )
 
 
-channel_for.register(Declare, HoistedChannel.of)
+discharge_rule_for.register(Declare, HoistedRule.of)
 
 
-class NewSlots(Slots):
+class GrowingSlotTable(SlotTable):
     """The slots that `.init` has found so far."""
 
     def __init__(self, options: Options, key_type: Aval) -> None:
@@ -68,37 +68,37 @@ class NewSlots(Slots):
         #: The slots that have only been given weakly typed values, which a loop may yet promote.
         self.weak: set[str] = set()
 
-    def view(self, path: str) -> Hashable:
+    def cache_key(self, path: str) -> Hashable:
         return self.token, path
 
-    def keepers(self) -> Sequence[Any]:
+    def lives_with(self) -> Sequence[Any]:
         return [self]
 
     def missing(self, slot: str) -> EffectError:
         return refusal(f"'{slot}' is read before anything has given it a value, so .init cannot make it. Pass init=.")
 
-    def notice(self, jaxpr: Jaxpr) -> None:
+    def see_trace(self, jaxpr: Jaxpr) -> None:
         # No construct follows `eval_shape` or `make_jaxpr`, but the function will need its slots' types.
         if compat.EFFECT in jaxpr.effects and not compat.is_inside_bind():
             hoist(jaxpr, [None] * len(jaxpr.in_avals), strict=False)
 
 
-def is_initialising(place: Place) -> bool:
-    return isinstance(place.holder, NewSlots)
+def is_initializing(place: SlotPlace) -> bool:
+    return isinstance(place.table, GrowingSlotTable)
 
 
-def _register(place: Place, found: SlotType, *, weak: bool, replace: bool) -> None:
-    holder, name = place.holder, place.address.name
-    assert isinstance(holder, NewSlots)
+def _register(place: SlotPlace, found: SlotType, *, weak: bool, replace: bool) -> None:
+    table, name = place.table, place.address.name
+    assert isinstance(table, GrowingSlotTable)
     # Shardings that the value has inside a shard_map mean nothing outside it.
-    if jax.sharding.get_abstract_mesh().manual_axes != holder.mesh.manual_axes:
-        found = found.map(lambda aval: compat.replicated_type(aval, holder.mesh))
+    if jax.sharding.get_abstract_mesh().manual_axes != table.mesh.manual_axes:
+        found = found.map(lambda aval: compat.replicated_type(aval, table.mesh))
     for stack, axis in reversed(place.stacks):
         found = stack.stacked(found, axis, name)
-    known = holder.types.get(name)
-    if known is None or (name in holder.weak and replace and _shapes(known) == _shapes(found)):
-        holder.types[name] = found
-        (holder.weak.add if weak else holder.weak.discard)(name)
+    known = table.types.get(name)
+    if known is None or (name in table.weak and replace and _shapes(known) == _shapes(found)):
+        table.types[name] = found
+        (table.weak.add if weak else table.weak.discard)(name)
     elif replace and known.layout() != found.layout():
         raise refusal(f"'{name}' is declared both as {known} and as {found}. Give the two different names or scopes.")
 
@@ -107,13 +107,13 @@ def _shapes(kind: SlotType) -> Any:
     return kind.tree, [aval.shape for aval in kind.avals]
 
 
-def note_written(place: Place, value: Any) -> None:
+def note_written(place: SlotPlace, value: Any) -> None:
     """A slot that has no `init` takes its type from what is written or added."""
-    holder, name = place.holder, place.address.name
-    if isinstance(holder, NewSlots) and (name not in holder.types or name in holder.weak):
+    table, name = place.table, place.address.name
+    if isinstance(table, GrowingSlotTable) and (name not in table.types or name in table.weak):
         found = checked_type_of(value, place.address)
         weak = all(compat.abstract(leaf).weak_type for leaf in jax.tree.leaves(value))
-        known = holder.types.get(name)
+        known = table.types.get(name)
         widens = known is not None and any(
             old.dtype.kind in "biu" and new.dtype.kind not in "biu"
             for old, new in zip(known.avals, found.avals, strict=False)
@@ -125,22 +125,22 @@ def is_initializer(init: Any) -> bool:
     return callable(init) and not (jax.tree.leaves(init) and type_of(init))
 
 
-def declare(place: Place, init: Any, *, any_type: bool = False) -> None:
+def declare(place: SlotPlace, init: Any, *, any_type: bool = False) -> None:
     """With `any_type`, an earlier declaration of another type stands."""
-    holder = place.holder
-    assert isinstance(holder, NewSlots)
+    table = place.table
+    assert isinstance(table, GrowingSlotTable)
     if is_initializer(init):
-        found, recipe, operands = _traced(init, place, holder)
+        found, initializer, operands = _traced(init, place, table)
     else:
         found = checked_type_of(init, place.address)
-        recipe, operands = _given(init, found, place)
+        initializer, operands = _given(init, found, place)
     _register(place, found, weak=False, replace=not any_type)
     if place.type().layout() == found.layout():
-        holder.declared.add(place.address.name)
-        perform(Declare(place.address, place.type(), recipe), *operands)
+        table.declared.add(place.address.name)
+        perform(Declare(place.address, place.type(), initializer), *operands)
 
 
-def _given(value: Any, found: SlotType, place: Place) -> tuple[Recipe, Values]:
+def _given(value: Any, found: SlotType, place: SlotPlace) -> tuple[Initializer, Values]:
     leaves = [leaf.copy() if isinstance(leaf, np.ndarray) else leaf for leaf in jax.tree.leaves(value)]
 
     def make(key: Any, *leaves: Any) -> Values:
@@ -149,7 +149,7 @@ def _given(value: Any, found: SlotType, place: Place) -> tuple[Recipe, Values]:
     return _closing_over(make, leaves, random=False)
 
 
-def _closing_over(make: Callable[..., Values], values: Values, random: bool) -> tuple[Recipe, Values]:
+def _closing_over(make: Callable[..., Values], values: Values, random: bool) -> tuple[Initializer, Values]:
     """Only the tracers among `values` become operands, so constants need no hoisting."""
     constants = [None if isinstance(value, compat.Tracer) else value for value in values]
 
@@ -158,7 +158,7 @@ def _closing_over(make: Callable[..., Values], values: Values, random: bool) -> 
         sources = [next(remaining) if value is None else value for value in constants]
         return _unshared(make(key, *sources), sources)
 
-    return Recipe(with_constants, random), [value for value in values if isinstance(value, compat.Tracer)]
+    return Initializer(with_constants, random), [value for value in values if isinstance(value, compat.Tracer)]
 
 
 def _unshared(leaves: Values, sources: Values) -> Values:
@@ -170,16 +170,18 @@ def _unshared(leaves: Values, sources: Values) -> Values:
     return owned
 
 
-def _traced(init: Callable[[Any], Any], place: Place, holder: NewSlots) -> tuple[SlotType, Recipe, Values]:
+def _traced(
+    init: Callable[[Any], Any], place: SlotPlace, table: GrowingSlotTable
+) -> tuple[SlotType, Initializer, Values]:
     def leaves(key: Any) -> Any:
         value = init(key)
         found = checked_type_of(value, place.address)
         return jax.tree.unflatten(found.tree, as_leaves(value, found, place.address))
 
     with contextlib.ExitStack() as outside_shards:
-        if jax.sharding.get_abstract_mesh().manual_axes != holder.mesh.manual_axes:
-            outside_shards.enter_context(compat.outside_shard_map(holder.mesh))
-        jaxpr, tree = traces.trace_tree(leaves, jax.tree.structure((0,)), (holder.key_type,))
+        if jax.sharding.get_abstract_mesh().manual_axes != table.mesh.manual_axes:
+            outside_shards.enter_context(compat.outside_shard_map(table.mesh))
+        jaxpr, tree = traces.trace_tree(leaves, jax.tree.structure((0,)), (table.key_type,))
     if compat.EFFECT in jaxpr.effects:
         hoist(jaxpr, [None])
         jaxpr = close_over_reads(jaxpr, guard=False)

@@ -6,10 +6,10 @@ import os
 from typing import NamedTuple
 
 from _jax_effects import compat
-from _jax_effects.discharge.equations import Site
+from _jax_effects.discharge.equations import Equation
 
 from .slot_requests import Add, Get, Set
-from .slots import Slots
+from .slots import SlotTable
 
 
 class Row(NamedTuple):
@@ -49,11 +49,11 @@ class Description:
         return f'<table class="tex2jax_ignore mathjax_ignore"><thead>{row("th", header)}</thead>{rows}</table>'
 
 
-def describe(slots: Slots, sites: list[Site]) -> Description:
-    uses: dict[str, list[Site]] = {name: [] for name in slots.types}
-    for site in sites:
-        if site.request.address.owner == slots.owner and _access(site):
-            uses[site.request.address.name].append(site)
+def describe(slots: SlotTable, equations: list[Equation]) -> Description:
+    uses: dict[str, list[Equation]] = {name: [] for name in slots.types}
+    for equation in equations:
+        if equation.request.address.owner == slots.owner and _access(equation):
+            uses[equation.request.address.name].append(equation)
     rows = []
     for name, kind in slots.types.items():
         access = [word for word in ("read", "written", "added to") if word in map(_access, uses[name])]
@@ -66,7 +66,7 @@ def describe(slots: Slots, sites: list[Site]) -> Description:
     return Description(rows)
 
 
-def _access(site: Site) -> str | None:
-    if isinstance(site.request, Get):
-        return None if site.request.incidental else "read"
-    return "written" if isinstance(site.request, Set) else "added to" if isinstance(site.request, Add) else None
+def _access(equation: Equation) -> str | None:
+    if isinstance(equation.request, Get):
+        return None if equation.request.is_implicit else "read"
+    return "written" if isinstance(equation.request, Set) else "added to" if isinstance(equation.request, Add) else None

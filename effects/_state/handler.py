@@ -10,7 +10,7 @@ from _jax_effects import compat
 from _jax_effects.compat import Values
 from _jax_effects.core.errors import refusal
 from _jax_effects.core.lanes import NamedLanes
-from _jax_effects.core.named_lanes import across
+from _jax_effects.core.named_lanes import merging_lanes
 from _jax_effects.core.requests import Handler, Request, perform
 from effects._first_use import check_jax
 from effects._values.conversion import as_leaves, as_weak_as
@@ -19,11 +19,11 @@ from effects._values.value_types import is_narrow_float
 
 from .slot_requests import AboutLanes, Add, Get, PerLane, Set, SlotRequest
 from .slot_rule import Cell
-from .slots import Slots
+from .slots import SlotTable
 
 
 class StateHandler(Handler):
-    def __init__(self, slots: Slots, state: Mapping[str, Any]) -> None:
+    def __init__(self, slots: SlotTable, state: Mapping[str, Any]) -> None:
         self.slots, self.state = slots, state
         self.cells: dict[str, Cell] = {}
         self.read: set[str] = set()
@@ -31,7 +31,7 @@ class StateHandler(Handler):
 
     def call(self, fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         check_jax()
-        shared = across(self.lanes(), fun, self.slots.owner)
+        shared = merging_lanes(self.lanes(), fun, self.slots.owner)
         return self.slots.run(self.run, shared, *args, **kwargs)
 
     def lanes(self) -> list[NamedLanes]:

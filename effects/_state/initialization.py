@@ -20,7 +20,7 @@ from _jax_effects.core.lanes import NamedLanes
 from _jax_effects.core.requests import Handler, Request, perform
 from _jax_effects.discharge.dataflow import needed_for
 
-from .declarations import Declare, NewSlots
+from .declarations import Declare, GrowingSlotTable
 from .handler import StateHandler
 from .slot_requests import PerLane, SlotRequest
 from .slot_rule import Cell
@@ -64,9 +64,9 @@ class _Create(Declare):
 class _Tracing(StateHandler):
     """Runs the program on the slots that it declares, since an `init` may depend on earlier slots."""
 
-    slots: NewSlots
+    slots: GrowingSlotTable
 
-    def __init__(self, slots: NewSlots) -> None:
+    def __init__(self, slots: GrowingSlotTable) -> None:
         super().__init__(slots, {})
         self.created: dict[str, Values] = {}
         #: The slots whose every `init` so far may never run, and the later initial values that could count instead.
@@ -94,7 +94,7 @@ class _Tracing(StateHandler):
             return super().answer(request, args)
         if name not in self.created or name in self.undecided:
             address = dataclasses.replace(request.address, path=None)
-            leaves = _Create(address, request.type, request.recipe).staged(self.base, args)
+            leaves = _Create(address, request.type, request.initializer).staged(self.trace, args)
             if self.created.setdefault(name, leaves) is not leaves:
                 self.rivals.append((name, leaves))
             (self.undecided.discard if request.is_certain else self.undecided.add)(name)
@@ -121,13 +121,13 @@ class _Creating(Handler):
     def answer(self, request: Request, args: Values) -> Values:
         if not isinstance(request, _Create):
             return perform(request, *args)
-        if not request.recipe.random:
-            return request.recipe.make(None, *args)
+        if not request.initializer.random:
+            return request.initializer.make(None, *args)
         if self.key is None:
             raise refusal(f"The initial value of {request} is random, so .init needs a key: jax.random.key(seed).")
         words = compat.key_shape(self.key)[0]
         digest = hashlib.shake_128(request.address.name.encode(errors="surrogatepass")).digest(4 * words)
-        return request.recipe.make(_key_for(self.key, np.frombuffer(digest, "<u4")), *args)
+        return request.initializer.make(_key_for(self.key, np.frombuffer(digest, "<u4")), *args)
 
 
 @jax.jit
@@ -147,9 +147,9 @@ def _typed_key(key: Any) -> Any:
     raise refusal(f"The first argument of .init is one random key, jax.random.key(seed), or None. Got {got}.")
 
 
-def initialise(f: Callable[..., Any], options: Options, key: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+def initialize(f: Callable[..., Any], options: Options, key: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
     key = None if key is None else _typed_key(key)
-    slots = NewSlots(options, compat.abstract(jax.eval_shape(jax.random.key, 0) if key is None else key))
+    slots = GrowingSlotTable(options, compat.abstract(jax.eval_shape(jax.random.key, 0) if key is None else key))
 
     def run(*args: Any, **kwargs: Any) -> Any:
         handler = _Tracing(slots)
@@ -195,8 +195,8 @@ def _equal(a: Any, b: Any) -> bool:
 
 def _without_logs() -> context.Context:
     current = context.current()
-    layers = tuple(layer for layer in current.layers if not layer.serves_later_rules)
-    return context.Context(current.path, layers, current)
+    items = tuple(item for item in current.items if not item.is_late_bound)
+    return context.Context(current.path, items, current)
 
 
 def _needs_data(jaxpr: Jaxpr, state: dict[str, Any], arrays: list[Any]) -> Exception:

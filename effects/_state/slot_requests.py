@@ -40,7 +40,7 @@ class SlotRequest(Request):
     def group(self) -> Hashable:
         return self.address
 
-    def relocated(self, relative: str) -> Request:
+    def in_current_scope(self, relative: str) -> Request:
         place = locate(relative, self.address.spelling)
         found = place.type()
         if found != self.type and found.layout() != self.type.layout():
@@ -93,14 +93,14 @@ class _Remembered:
 @dataclasses.dataclass(frozen=True, repr=False)
 class Get(SlotRequest, name="get_state"):
     #: Whether it is only made because a loop or branch may leave the slot as it was.
-    incidental: bool = dataclasses.field(default=False, compare=False)
+    is_implicit: bool = dataclasses.field(default=False, compare=False)
 
-    remembered = True
+    is_read = True
 
     def results(self) -> Sequence[Aval]:
         return self.type.here()
 
-    def differentiate(self, tangents: Tangents, args: Values) -> Values:
+    def jvp(self, tangents: Tangents, args: Values) -> Values:
         memory = tangents.memory.get(self.address)
         if memory is None:
             return perform(self)
@@ -131,15 +131,15 @@ def _add_tangent(old: Any, dot: Any, aval: Aval) -> Any:
 class Set(SlotRequest, name="set_state"):
     mutates = True
 
-    def differentiate(self, tangents: Tangents, args: Values) -> Values:
+    def jvp(self, tangents: Tangents, args: Values) -> Values:
         primals, dots = tangents.split(args)
         perform(self, *primals)
         tangents.memory[self.address] = _Remembered(dots)
         return ()
 
-    def taint(self, mark: Callable[[Any], Any]) -> None:
+    def map_written(self, mark: Callable[[Any], Any]) -> None:
         if any(map(compat.is_inexact, self.type.avals)):
-            perform(Set(self.address, self.type), *map(mark, perform(Get(self.address, self.type, incidental=True))))
+            perform(Set(self.address, self.type), *map(mark, perform(Get(self.address, self.type, is_implicit=True))))
 
     def check_backward(self) -> None:
         raise refusal(
@@ -154,7 +154,7 @@ class Add(PerLane, name="add_state"):
 
     mutates = True
 
-    def across(self, lanes: Lanes, args: Values) -> Values:
+    def batch(self, lanes: Lanes, args: Values) -> Values:
         deltas = lanes.common(self, args) if self.must_be_common(lanes.name) else map(lanes.total, args)
         return perform(self.beyond(lanes), *deltas)
 
@@ -164,14 +164,14 @@ class Add(PerLane, name="add_state"):
             "along a shared axis. Apply lax.pmean to the delta, or drop shared= to let every lane add its own."
         )
 
-    def differentiate(self, tangents: Tangents, args: Values) -> Values:
+    def jvp(self, tangents: Tangents, args: Values) -> Values:
         primals, dots = tangents.split(args)
         perform(self, *primals)
         if any(dot is not None for dot in dots):
             tangents.memory.setdefault(self.address, _Remembered([None] * len(dots))).added.append((self, dots))
         return ()
 
-    def taint(self, mark: Callable[[Any], Any]) -> None:
+    def map_written(self, mark: Callable[[Any], Any]) -> None:
         if any(compat.is_inexact(aval) for aval in self.type.avals):
             nothing = [mark(compat.zeros(aval)) for aval in self.type.of_sums().here()]
             perform(dataclasses.replace(self, shared=frozenset()), *nothing)
@@ -184,7 +184,7 @@ class ReadsOwnSum(AboutLanes, name="assert_no_lanes"):
     def group(self) -> Hashable:
         return self
 
-    def across(self, lanes: Lanes, args: Values) -> Values:
+    def batch(self, lanes: Lanes, args: Values) -> Values:
         if not self.must_be_common(lanes.name):
             raise refusal(
                 f"{self} is added to and read inside a jit, loop, branch or derivative that is under a vmap or "

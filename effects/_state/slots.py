@@ -43,7 +43,7 @@ class Options(NamedTuple):
     axis_names: tuple[Hashable, ...] | None = None
 
 
-class Slots(NameRoot):
+class SlotTable(NameRoot):
     """The slots of one call of a `with_state`: their names and types, not their values."""
 
     def __init__(self, types: dict[str, SlotType | None], options: Options, token: Hashable = None) -> None:
@@ -54,16 +54,16 @@ class Slots(NameRoot):
         self.independent = frozenset(jax.sharding.get_abstract_mesh().manual_axes).difference(self.axis_names or ())
         self.names = sorted(types)
         self.token: Any = token or _token((tuple(self.names), tuple(map(types.get, self.names))))
-        self.owner = (sum(isinstance(layer, Slots) for layer in current.layers), self.token)
+        self.owner = (sum(isinstance(item, SlotTable) for item in current.items), self.token)
         #: Entries that are no slots, kept to explain why if they are touched.
         self.others: dict[str, Any] = {}
         self.copies = ReadCopies()
 
     @classmethod
-    def of(cls, state: Mapping[str, Any], options: Options) -> "Slots":
-        layer = cls({name: type_of(slot) for name, slot in state.items()}, options)
-        layer.others = {name: state[name] for name, found in layer.types.items() if found is None}
-        return layer
+    def of(cls, state: Mapping[str, Any], options: Options) -> "SlotTable":
+        item = cls({name: type_of(slot) for name, slot in state.items()}, options)
+        item.others = {name: state[name] for name, found in item.types.items() if found is None}
+        return item
 
     def run(self, fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Calls `fun` with these slots visible."""
@@ -72,7 +72,7 @@ class Slots(NameRoot):
     def owns(self, slot: str) -> bool:
         return self.only is None or matches(self.only, slot)
 
-    def view(self, path: str) -> Hashable:
+    def cache_key(self, path: str) -> Hashable:
         scope = path[len(self.root) :]
         if self.only is not None or not scope:
             return self.token, self.root, self.independent, self.only, scope

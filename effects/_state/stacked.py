@@ -12,15 +12,15 @@ from jax import lax
 
 from _jax_effects import compat
 from _jax_effects.compat import Values
-from _jax_effects.constructs.scan import Stepwise
+from _jax_effects.constructs.scan import PerStepHandler
 from _jax_effects.core import context, traces
 from _jax_effects.core.errors import refusal
 from _jax_effects.core.lanes import VmapLanes
 from _jax_effects.core.requests import Address, Handler, Request, perform
 from effects._names.patterns import check_pattern
 
-from .declarations import Declare, Recipe
-from .locating import ROOTED, Stack
+from .declarations import Declare, Initializer
+from .locating import ROOTED, StackedCall
 from .slot_requests import Add, Get, ReadsOwnSum, Set, SlotRequest
 
 T = TypeVar("T")
@@ -38,7 +38,7 @@ def _checked(state_axes: Any) -> tuple[tuple[Any, int | None], ...]:
 class _Unstacking(Handler):
     """What `fx.vmap` and `fx.scan` share: telling their slots from the others."""
 
-    def __init__(self, stack: Stack, reached: dict[Any, bool] | None = None) -> None:
+    def __init__(self, stack: StackedCall, reached: dict[Any, bool] | None = None) -> None:
         self.stack = stack
         #: For each slot, whether it has been reached stacked or by a name that starts with "/".
         self.reached = {} if reached is None else reached
@@ -76,29 +76,29 @@ class _Unstacking(Handler):
 
 class _PerLane(_Unstacking):
     def outside(self, fun: Callable[[], T]) -> T:
-        with compat.under_trace(compat.parent(self.base)), compat.outside_lanes(self.base):
+        with compat.under_trace(compat.parent(self.trace)), compat.outside_lanes(self.trace):
             return fun()
 
     def answer_stacked(self, whole: SlotRequest, axes: list[int], args: Values) -> Values:
         return self.outside(functools.partial(self._for_all_lanes, whole, axes, args))
 
     def _for_all_lanes(self, whole: SlotRequest, axes: list[int], args: Values) -> Values:
-        lanes = VmapLanes(self.base)
+        lanes = VmapLanes(self.trace)
         if isinstance(whole, Declare):
-            recipe = _stacked_recipe(whole.recipe, self.stack.size, axes)
-            return perform(dataclasses.replace(whole, recipe=recipe), *map(lanes.gather, args))
+            initializer = _stacked_initializer(whole.initializer, self.stack.size, axes)
+            return perform(dataclasses.replace(whole, initializer=initializer), *map(lanes.gather, args))
         if isinstance(whole, Add):
             whole = whole.beyond(lanes)
         results = perform(whole, *map(lanes.gather, args, axes))
         return list(map(lanes.scatter, results, axes))
 
 
-def _stacked_recipe(recipe: Recipe, size: int, axes: list[int]) -> Recipe:
+def _stacked_initializer(initializer: Initializer, size: int, axes: list[int]) -> Initializer:
     def make(key: Any, *operands: Any) -> Values:
         keys = None if key is None else jax.random.split(key, size)
-        return jax.vmap(lambda *args: list(recipe.make(*args)), out_axes=axes, axis_size=size)(keys, *operands)
+        return jax.vmap(lambda *args: list(initializer.make(*args)), out_axes=axes, axis_size=size)(keys, *operands)
 
-    return Recipe(make, recipe.random)
+    return Initializer(make, initializer.random)
 
 
 def vmap(
@@ -112,13 +112,13 @@ def vmap(
 
     @traces.wraps(f)
     def lane(*args: Any, **kwargs: Any) -> T:
-        stack = Stack(rules, VmapLanes(compat.current_trace()).size, "lane")
+        stack = StackedCall(rules, VmapLanes(compat.current_trace()).size, "lane")
         return context.current().within(stack).run(_PerLane(stack).run, f, *args, **kwargs)
 
     return jax.vmap(lane, in_axes, out_axes, **options)
 
 
-class _PerStep(_Unstacking, Stepwise):
+class _PerStep(_Unstacking, PerStepHandler):
     #: The step that is running, when `disable_jit` has made the scan a Python loop.
     step = 0
 
@@ -156,7 +156,7 @@ def scan(
     lengths = [np.shape(leaf)[0] for leaf in jax.tree.leaves(xs) if np.ndim(leaf)]
     if length is None and not lengths:
         raise refusal("fx.scan needs length=, or xs with a leading axis, to know how many steps there are.")
-    stack = Stack(_checked(state_axes), lengths[0] if length is None else length, "step")
+    stack = StackedCall(_checked(state_axes), lengths[0] if length is None else length, "step")
     handler, body = _PerStep(stack), f
     if compat.jit_is_disabled():
         steps = iter(range(stack.size)[:: -1 if reverse else 1])

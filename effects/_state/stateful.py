@@ -11,13 +11,13 @@ from _jax_effects import compat
 from _jax_effects.compat import Values
 from _jax_effects.core.errors import refusal
 from _jax_effects.core.requests import Handler, Request
-from _jax_effects.discharge.equations import sites_of
+from _jax_effects.discharge.equations import equations_in
 from effects._names.patterns import Pattern, as_dict, check_pattern
 
 from .description import Description, describe
 from .handler import StateHandler
-from .initialization import initialise, trace_on_arrays
-from .slots import Options, Slots
+from .initialization import initialize, trace_on_arrays
+from .slots import Options, SlotTable
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -29,7 +29,7 @@ class _Keep(Handler):
     """Leaves requests in the jaxpr."""
 
     def answer(self, request: Request, args: Values) -> Values:
-        return request.staged(self.base, args)
+        return request.staged(self.trace, args)
 
 
 class Stateful(Generic[P, R]):
@@ -41,25 +41,25 @@ class Stateful(Generic[P, R]):
 
     def __call__(self, state: Mapping[str, Any], /, *args: P.args, **kwargs: P.kwargs) -> tuple[R, State]:
         state = as_dict(state)
-        handler = StateHandler(Slots.of(state, self._options), state)
+        handler = StateHandler(SlotTable.of(state, self._options), state)
         out = handler.call(self._f, *args, **kwargs)
         return out, state | handler.changes()
 
     def init(self, key: Any, /, *args: Any, **kwargs: Any) -> State:
         """The initial state. `key` may be None if nothing is random, and arrays may be `ShapeDtypeStruct`s."""
-        return initialise(self._f, self._options, key, args, kwargs)
+        return initialize(self._f, self._options, key, args, kwargs)
 
     def make_jaxpr(self, state: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
         """The program before discharge, with its `get_state` and `set_state` equations."""
-        return self._trace(Slots.of(as_dict(state), self._options), args, kwargs)
+        return self._trace(SlotTable.of(as_dict(state), self._options), args, kwargs)
 
     def describe(self, state: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Description:
         """A table of the slots: type, size, access, and the line that first touches each. Computes nothing."""
-        slots = Slots.of(as_dict(state), self._options)
+        slots = SlotTable.of(as_dict(state), self._options)
         jaxpr = self._trace(slots, args, kwargs)
-        return describe(slots, slots.run(sites_of, [jaxpr]))
+        return describe(slots, slots.run(equations_in, [jaxpr]))
 
-    def _trace(self, slots: Slots, args: Any, kwargs: dict[str, Any]) -> compat.Jaxpr:
+    def _trace(self, slots: SlotTable, args: Any, kwargs: dict[str, Any]) -> compat.Jaxpr:
         def run(*args: Any, **kwargs: Any) -> list[Any]:
             out = _Keep().run(self._f, *args, **kwargs)
             return [leaf for leaf in jax.tree.leaves(out) if isinstance(leaf, jax.Array)]

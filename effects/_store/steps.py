@@ -13,7 +13,7 @@ from _jax_effects import compat
 from _jax_effects.core.errors import refusal
 from _jax_effects.core.markers import marker
 from effects._state.handler import StateHandler
-from effects._state.slots import Options, Slots
+from effects._state.slots import Options, SlotTable
 from effects._values.value_types import SlotType
 
 #: The number of bytes above which it is worth some work to avoid copying an array.
@@ -84,7 +84,7 @@ class Step:
         """Runs the Python of `f`. A new plan finds this trace cached, since it does not depend on the plan."""
 
         def traced(*args: Any, **kwargs: Any) -> Any:  # no named parameter, which a keyword of `f` could clash with
-            handler = StateHandler(Slots(dict(types), Options()), args[0])
+            handler = StateHandler(SlotTable(dict(types), Options()), args[0])
             out = handler.call(self.f, *args[2:], **kwargs)
             return out, handler.changes(), _Touched(frozenset(handler.read), frozenset(handler.changed))
 

@@ -18,7 +18,7 @@ class Copy:
 
     def __init__(self, name: str, value: Any) -> None:
         self.name, self.value = name, value
-        self.source, self.trace = compat.source_here(), compat.current_trace()
+        self.source, self.trace = compat.current_source(), compat.current_trace()
         #: Whether the slot has been read again since this was edited.
         self.bypassed = False
         nodes: list[Any] = []

@@ -20,7 +20,7 @@ from _jax_effects.core.traces import is_traced
 from effects._keys import next_key
 from effects._names.scopes import check_name
 from effects._state.calls import get_state, param, set_state
-from effects._state.declarations import is_initialising
+from effects._state.declarations import is_initializing
 from effects._state.locating import locate
 
 
@@ -108,7 +108,7 @@ def _bound_axes(axis_name: Any, name: str) -> tuple[Hashable, ...]:
     """`.init` may be called on one example, outside the lanes."""
     axes = () if axis_name is None else tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
     bound = tuple(filter(compat.axis_is_bound, axes))
-    if bound != axes and not is_initialising(locate(f"{name}/mean")):
+    if bound != axes and not is_initializing(locate(f"{name}/mean")):
         raise refusal(f"The layer '{name}' has axis_name={axis_name!r}, but no vmap or shard_map has that axis.")
     return bound
 

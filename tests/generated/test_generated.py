@@ -87,7 +87,7 @@ def test_programs_have_their_meaning(risky):
 
 PLANTED = {
     "lanes add once": (lanes.VmapLanes, "total", lambda self, value: self.gather(value)[0]),
-    "writes lose their tangents": (slot_requests.Set, "differentiate", slot_requests.Request.differentiate),
+    "writes lose their tangents": (slot_requests.Set, "jvp", slot_requests.Request.jvp),
 }
 
 

@@ -12,10 +12,10 @@ from _jax_effects.core import context, traces
 
 
 class _StandIns:
-    def __init__(self, key: tuple[int, ...], keepers: list[Any]) -> None:
+    def __init__(self, key: tuple[int, ...], lives_with: list[Any]) -> None:
         self.of: weakref.WeakKeyDictionary[Function, Function] = weakref.WeakKeyDictionary()
         self.calls: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
-        self.watching = [weakref.ref(keeper, lambda _, table=_tables: table.pop(key, None)) for keeper in keepers]
+        self.watching = [weakref.ref(keeper, lambda _, table=_tables: table.pop(key, None)) for keeper in lives_with]
 
 
 _tables: dict[tuple[int, ...], _StandIns] = {}
@@ -26,13 +26,13 @@ def _held() -> tuple[context.OpenBlock, ...]:
 
 
 def _current() -> _StandIns | None:
-    keepers = [keeper for layer in context.layers() for keeper in layer.keepers()]
+    lives_with = [keeper for item in context.items() for keeper in item.lives_with()]
     if any(block.is_suspended() or block.is_abandoned for block in _held()):
-        keepers.append(_held)  # any lasting object: code outside a suspended block must not find the block's traces
-    if not keepers:
+        lives_with.append(_held)  # any lasting object: code outside a suspended block must not find the block's traces
+    if not lives_with:
         return None
-    key = tuple(map(id, keepers))
-    return _tables.get(key) or _tables.setdefault(key, _StandIns(key, keepers))
+    key = tuple(map(id, lives_with))
+    return _tables.get(key) or _tables.setdefault(key, _StandIns(key, lives_with))
 
 
 def stand_in(fun: Function) -> Function:

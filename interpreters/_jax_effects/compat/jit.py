@@ -44,8 +44,9 @@ def resolved_argument_options(jitted: Any) -> dict[str, Any]:
 
 def on_eviction(also: Callable[[Any], None]) -> None:
     """Has a jitted function's `clear_cache` call `also`, too."""
-    evict = pe.trace_to_jaxpr.evict_weakref
-    pe.trace_to_jaxpr.evict_weakref = lambda fun: (also(fun), evict(fun))
+    cached: Any = pe.trace_to_jaxpr
+    evict = cached.evict_weakref
+    cached.evict_weakref = lambda fun: (also(fun), evict(fun))
 
 
 def evict_traces(functions: Sequence[Any]) -> None:

@@ -9,7 +9,7 @@ from jax._src import (
     source_info_util,
 )
 
-source_here: Callable[[], Any] = source_info_util.current
+current_source: Callable[[], Any] = source_info_util.current
 _LIBRARIES = ("diffrax", "equinox", "flax", "haiku", "jaxtyping", "lineax", "optax", "optimistix")
 
 

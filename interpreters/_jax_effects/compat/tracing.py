@@ -15,7 +15,7 @@ from jax._src.interpreters import partial_eval as pe
 from .aliases import Aval, Trace
 from .avals import Zero
 from .primitives import EFFECT
-from .sources import source_here
+from .sources import current_source
 
 Tracer: Any = core.Tracer
 StagingTrace: Any = pe.DynamicJaxprTrace
@@ -103,7 +103,7 @@ def outside_lanes(trace: Trace) -> Any:
 
 def stage(trace: Trace, primitive: Any, args: Sequence[Any], avals: Sequence[Aval], params: Any, pure: bool) -> Any:
     """Appends an equation to a staging trace, bypassing constant folding."""
-    source = source_here()
+    source = current_source()
     tracers = [trace.to_jaxpr_tracer(dtypes.canonicalize_value(arg), source) for arg in args]
     return trace.emit_eqn(tracers, avals, primitive, params, frozenset() if pure else {EFFECT}, source)
 
@@ -114,7 +114,7 @@ def stage_unknown(
     """Defers an equation under partial evaluation, even if all its operands are known."""
     tracers = [trace.instantiate_const(trace.to_jaxpr_tracer(arg)) for arg in args]
     outs = [pe.JaxprTracer(trace, pe.PartialVal.unknown(aval), None) for aval in avals]
-    recipe = pe.new_eqn_recipe(trace, tracers, outs, primitive, params, set(found), source_here())
+    recipe = pe.new_eqn_recipe(trace, tracers, outs, primitive, params, set(found), current_source())
     trace.effect_handles.append(pe.EffectHandle(tracers, recipe))
     for out in outs:
         out.recipe = recipe

@@ -24,8 +24,8 @@ class _Callback:
 
     def __init__(self, fun: Function) -> None:
         self.fun, self.context = fun, context.current()
-        self.context.pin()
-        self.key = fun, self.context.path, self.context.view
+        self.context.depend_on_scope_name()
+        self.key = fun, self.context.path, self.context.cache_key
         functools.update_wrapper(self, fun, updated=())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

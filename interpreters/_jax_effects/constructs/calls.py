@@ -10,8 +10,8 @@ from _jax_effects import compat
 from _jax_effects.compat import Jaxpr, Params, Values
 from _jax_effects.core import traces
 from _jax_effects.discharge.hoisting import hoisted_in
-from _jax_effects.discharge.rebuilding import ONCE, cross, discharge, identify, runner
-from _jax_effects.discharge.rules import Crossing
+from _jax_effects.discharge.rebuilding import ONCE, as_function, bind_pure, construct_key, discharge_of
+from _jax_effects.discharge.rules import Discharge
 
 
 def discharge_call(
@@ -22,11 +22,11 @@ def discharge_call(
     if hoisted_in(body):
         return compat.evaluate(body, *args)
 
-    def rebuild(crossing: Crossing, *inputs: Values) -> Any:
-        pure, out_tree = traces.trace_call(functools.partial(crossing.run, runner(body)), inputs)
+    def rebuild(discharge: Discharge, *inputs: Values) -> Any:
+        pure, out_tree = traces.trace_call(functools.partial(discharge.run, as_function(body)), inputs)
         return jax.tree.unflatten(out_tree, bind(pure, jax.tree.leaves(inputs), params))
 
-    return discharge(cross([body], ONCE), args, rebuild, body, identify(primitive, params, body))
+    return bind_pure(discharge_of([body], ONCE), args, rebuild, body, construct_key(primitive, params, body))
 
 
 def bind_pure_jit(body: Jaxpr, args: Values, params: Params) -> Values:

@@ -16,13 +16,13 @@ from _jax_effects.discharge.hoisting import hoist
 
 def _capturing(fun: Function) -> Function:
     """For a function of `custom_root`, which JAX runs as often as it likes. Its last argument is the data."""
-    site = compat.current_trace()
+    call_trace = compat.current_trace()
 
     @traces.wraps(fun)
     def closed(*args: Any) -> Any:
         jaxpr, out_tree = traces.trace_call(functools.partial(fun, *args[:-1]), args[-1:])
         refuse_mutations("custom_root", [jaxpr])
-        with compat.under_trace(site):
+        with compat.under_trace(call_trace):
             hoist(jaxpr, [None] * len(jaxpr.in_avals))
             jaxpr = close_over_reads(jaxpr, guard=False)
         return jax.tree.unflatten(out_tree, compat.evaluate(jaxpr, *jax.tree.leaves(args[-1])))
@@ -54,12 +54,12 @@ def custom_root(
 
 
 def _may_use_context() -> bool:
-    return requests.local.handler is not None or any(layer.replaces_calls for layer in context.layers())
+    return requests.local.handler is not None or any(item.replaces_calls for item in context.items())
 
 
 def _uses_context(converted: Any) -> bool:
     """Whether Python that has been closure-converted could mean something else when it is run later."""
-    return any(layer.replaces_calls for layer in context.layers()) or compat.EFFECT in converted.jaxpr.effects
+    return any(item.replaces_calls for item in context.items()) or compat.EFFECT in converted.jaxpr.effects
 
 
 def equinox_closure_convert(original: Function, /, fn: Any, *args: Any, **kwargs: Any) -> Any:

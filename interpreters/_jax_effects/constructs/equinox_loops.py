@@ -15,10 +15,10 @@ import jax.numpy as jnp
 from _jax_effects import compat
 from _jax_effects.compat import Function, Jaxpr, Values
 from _jax_effects.core import context, requests, traces
-from _jax_effects.discharge.equations import sites_of
+from _jax_effects.discharge.equations import equations_in
 from _jax_effects.discharge.hoisting import hoist
-from _jax_effects.discharge.rebuilding import cross, sealed
-from _jax_effects.discharge.rules import Crossing, Passage, Runs
+from _jax_effects.discharge.rebuilding import discharge_of, sealed
+from _jax_effects.discharge.rules import Discharge, DischargeContext, Runs
 
 from .custom.limits import RuleLimits
 
@@ -74,13 +74,13 @@ def _within_carry(buffers: Function | None) -> Function | None:
     return buffers and (lambda carry: buffers(carry[0]))
 
 
-def _discharge(crossing: Crossing, bodies: list[Jaxpr], loop: Callable[[Values, Values], Any]) -> Any:
+def _discharge(discharge: Discharge, bodies: list[Jaxpr], loop: Callable[[Values, Values], Any]) -> Any:
     for body in bodies:
         hoist(body, [None] * len(body.in_avals), certain=False)
-    given, carries = crossing.enter()
+    given, carries = discharge.enter()
     with jax.disable_jit(False):
-        result, carries, outputs = sealed(crossing, loop, given, carries)
-    crossing.leave(carries, outputs)
+        result, carries, outputs = sealed(discharge, loop, given, carries)
+    discharge.leave(carries, outputs)
     return result
 
 
@@ -99,9 +99,11 @@ def while_loop(original: Function, /, cond_fun: Function, body_fun: Function, in
         return original(test, body, init_val, **options)
 
     # Equinox evaluates the test twice for each step, so one that changes something moves into the body.
-    test_mutates = any(site.request.mutates for site in sites_of(jaxprs[1:]))
+    test_mutates = any(equation.request.mutates for equation in equations_in(jaxprs[1:]))
     verdict = test(jax.tree.map(jnp.array, init_val)) if test_mutates else None
-    crossing = cross(jaxprs, Passage(Runs.REPEATEDLY, diverges=compat.varying_axes(jaxprs[1].out_avals[0])))
+    discharge = discharge_of(
+        jaxprs, DischargeContext(Runs.REPEATEDLY, diverges=compat.varying_axes(jaxprs[1].out_avals[0]))
+    )
 
     def advance(value: Any) -> tuple[Any, Any]:
         value = body(value)
@@ -109,17 +111,17 @@ def while_loop(original: Function, /, cond_fun: Function, body_fun: Function, in
 
     def loop(given: Values, carries: Values) -> Any:
         def goes_on(carry: Any) -> Any:
-            return carry[1] if test_mutates else crossing.run(test, carry[:1], given, carry[2])[0]
+            return carry[1] if test_mutates else discharge.run(test, carry[:1], given, carry[2])[0]
 
         def step(carry: Any) -> Any:
-            (value, verdict), carries, _ = crossing.run(advance, carry[:1], given, carry[2])
+            (value, verdict), carries, _ = discharge.run(advance, carry[:1], given, carry[2])
             return value, verdict, carries
 
         buffers = _within_carry(options.get("buffers"))
         value, _, last = original(goes_on, step, (init_val, verdict, carries), **options | {"buffers": buffers})
         return value, last, [None] * len(last)
 
-    return _discharge(crossing, jaxprs, loop)
+    return _discharge(discharge, jaxprs, loop)
 
 
 def _runs_in_python() -> bool:
@@ -150,15 +152,15 @@ def scan(original: Function, /, f: Function, init: Any, xs: Any, length: int | N
     if compat.EFFECT not in jaxpr.effects:
         return loop_with(body, init, xs)
     steps = len(jax.tree.leaves(xs)[0]) if length is None else length
-    crossing = cross([jaxpr], Passage(Runs.REPEATEDLY, steps))
+    discharge = discharge_of([jaxpr], DischargeContext(Runs.REPEATEDLY, steps))
 
     def loop(given: Values, carries: Values) -> Any:
         def step(carry: Any, x: Any) -> Any:
-            (value, y), carries, outputs = crossing.run(body, (carry[0], x), given, carry[1])
+            (value, y), carries, outputs = discharge.run(body, (carry[0], x), given, carry[1])
             return (value, carries), (y, outputs)
 
         buffers = _within_carry(options.get("buffers"))
         (value, last), (ys, outputs) = loop_with(step, (init, carries), xs, buffers=buffers)
         return (value, ys), last, outputs
 
-    return _discharge(crossing, [jaxpr], loop)
+    return _discharge(discharge, [jaxpr], loop)

@@ -9,15 +9,15 @@ from _jax_effects import compat
 from _jax_effects.compat import Params, Values
 from _jax_effects.core import requests
 from _jax_effects.core.requests import Address, Handler
-from _jax_effects.discharge.equations import sites_of
+from _jax_effects.discharge.equations import equations_in
 from _jax_effects.discharge.hoisting import hoist, hoisted_in
-from _jax_effects.discharge.rebuilding import ONCE, discharge, identify, runner
-from _jax_effects.discharge.rules import Crossing, Passage, Runs
+from _jax_effects.discharge.rebuilding import ONCE, as_function, bind_pure, construct_key
+from _jax_effects.discharge.rules import Discharge, DischargeContext, Runs
 
 T = TypeVar("T")
 
 
-class Stepwise(Handler):
+class PerStepHandler(Handler):
     """Around a `scan`: some addresses have one value for each step."""
 
     def owns(self, address: Address) -> bool:
@@ -33,24 +33,24 @@ def discharge_scan(primitive: Any, args: Values, params: Params) -> Values:
     start, count = compat.scan_operand_counts(params)
     consts, init, xs = args[:start], args[start : start + count], args[start + count :]
     handler = requests.local.handler
-    steps = handler if isinstance(handler, Stepwise) and handler.base is compat.current_trace() else None
+    steps = handler if isinstance(handler, PerStepHandler) and handler.trace is compat.current_trace() else None
     if steps and hoisted_in(body):
         steps.over_steps(lambda xs: hoist(body, [*consts, *[None] * count, *xs]), xs)
     else:
         hoist(body, [*consts, *[None] * (count + len(xs))], certain=length != 0)
 
     # What belongs to one step crosses it as it would cross a call, and is scanned over like `xs` and `ys`.
-    sites = sites_of([body])
-    is_own = [bool(steps and steps.owns(site.request.address)) for site in sites]
-    own = Crossing([site for site, flag in zip(sites, is_own, strict=True) if flag], ONCE)
-    loop = Passage(Runs.REPEATEDLY, length, reverse)
-    shared = Crossing([site for site, flag in zip(sites, is_own, strict=True) if not flag], loop)
+    equations = equations_in([body])
+    is_own = [bool(steps and steps.owns(equation.request.address)) for equation in equations]
+    own = Discharge([equation for equation, flag in zip(equations, is_own, strict=True) if flag], ONCE)
+    loop = DischargeContext(Runs.REPEATEDLY, length, reverse)
+    shared = Discharge([equation for equation, flag in zip(equations, is_own, strict=True) if not flag], loop)
 
-    def rebuild(shared: Crossing, args: Values, given: Values, carries: Values) -> Any:
+    def rebuild(shared: Discharge, args: Values, given: Values, carries: Values) -> Any:
         consts, init, xs, own_inputs = args
 
         def step(carry: Any, x: Any) -> Any:
-            call = runner(body), [*consts, *carry[0], *x[0]], *x[1]
+            call = as_function(body), [*consts, *carry[0], *x[0]], *x[1]
             (outs, *own_outputs), carries, outputs = shared.run(own.run, call, given, carry[1])
             return (outs[:count], carries), (outs[count:], own_outputs, outputs)
 
@@ -58,9 +58,9 @@ def discharge_scan(primitive: Any, args: Values, params: Params) -> Values:
         (last, carries), (ys, own_outputs, outputs) = scanned
         return ([*last, *ys], own_outputs), carries, outputs
 
-    own_inputs = steps.over_steps(own.enter) if steps and own.channels else own.enter()
-    key = identify(primitive, params, body), tuple(is_own)
-    results, own_outputs = discharge(shared, [consts, list(init), xs, own_inputs], rebuild, body, key)
-    if steps and own.channels:
+    own_inputs = steps.over_steps(own.enter) if steps and own.rules else own.enter()
+    key = construct_key(primitive, params, body), tuple(is_own)
+    results, own_outputs = bind_pure(shared, [consts, list(init), xs, own_inputs], rebuild, body, key)
+    if steps and own.rules:
         steps.over_steps(own.leave, *own_outputs)
     return results

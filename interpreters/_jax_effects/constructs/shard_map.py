@@ -12,13 +12,13 @@ from _jax_effects.core import context, requests, traces
 from _jax_effects.core.guards import NoEffects
 from _jax_effects.core.lanes import CheckedByDataflow, CheckedShards, NeedsDataflow, assert_common_p, assume_common_p
 from _jax_effects.core.meshes import axis_names, without_axes
-from _jax_effects.core.named_lanes import across
+from _jax_effects.core.named_lanes import merging_lanes
 from _jax_effects.core.requests import is_request
 from _jax_effects.discharge.dataflow import NONE, Labels, needed_for, propagate, staged_equation
-from _jax_effects.discharge.equations import sites_of
+from _jax_effects.discharge.equations import equations_in
 from _jax_effects.discharge.hoisting import changed_by, depends_on_run, hoisted_in
-from _jax_effects.discharge.rebuilding import ONCE, cross, discharge, runner
-from _jax_effects.discharge.rules import Crossing, Passage, Runs
+from _jax_effects.discharge.rebuilding import ONCE, as_function, bind_pure, discharge_of
+from _jax_effects.discharge.rules import Discharge, DischargeContext, Runs
 
 _MAKE_COMMON = {"psum", "psum_invariant", "pmax", "pmin", "all_gather", "all_gather_invariant"}
 _NEEDS_VALUES = (
@@ -71,18 +71,20 @@ def _hoist(eqn: Eqn, args: Values, params: dict[str, Any], axes: list[Hashable])
     """Runs just the part of the body that one hoisted request needs."""
     body = params["jaxpr"]
     part, used = needed_for(body, eqn.invars)
-    if not changed_by([body]).isdisjoint(site.request.address for site in sites_of([part])):
+    if not changed_by([body]).isdisjoint(equation.request.address for equation in equations_in([part])):
         with compat.at_source(eqn.source_info):
             raise depends_on_run(eqn.params["request"])
     part = compat.with_equations(part, [*part.eqns, eqn], part.jaxpr.invars, [], {})
     inputs = [(arg, spec) for arg, spec, needed in zip(args, params["in_specs"], used, strict=True) if needed]
     params = params | {"in_specs": [spec for _, spec in inputs], "out_specs": []}
-    _discharge(part, [arg for arg, _ in inputs], params, axes, Passage(Runs.ONCE, hoists=True))
+    _discharge(part, [arg for arg, _ in inputs], params, axes, DischargeContext(Runs.ONCE, hoists=True))
 
 
-def _discharge(body: Jaxpr, args: Values, params: dict[str, Any], axes: list[Hashable], passage: Passage) -> Values:
+def _discharge(
+    body: Jaxpr, args: Values, params: dict[str, Any], axes: list[Hashable], ctx: DischargeContext
+) -> Values:
     def merged(*args: Any) -> Values:
-        return across([CheckedShards(name) for name in axes], compat.evaluate)(body, *args)
+        return merging_lanes([CheckedShards(name) for name in axes], compat.evaluate)(body, *args)
 
     def sharded(fun: Callable[..., Any], extra_in: Any, extra_out: Any) -> Callable[..., Any]:
         return jax.shard_map(
@@ -104,14 +106,14 @@ def _discharge(body: Jaxpr, args: Values, params: dict[str, Any], axes: list[Has
     compat.trace_flat(lambda *args: sharded(probe, (), ())(list(args))[0], [jax.typeof(arg) for arg in args])
     (common,) = bodies
 
-    def rebuild(crossing: Crossing, args: Values, *inputs: Values) -> Any:
-        pure = functools.partial(crossing.run, runner(common))
+    def rebuild(discharge: Discharge, args: Values, *inputs: Values) -> Any:
+        pure = functools.partial(discharge.run, as_function(common))
         call = sharded(pure, (jax.P(), jax.P()), (jax.P(), jax.P()))
         # One program compiles faster than eager shard_map's operation by operation.
         return (jax.jit(call) if eager else call)(args, *jax.tree.map(lambda x: _unshard(x, axes), inputs))
 
     eager = not isinstance(traces.level(compat.current_trace()), compat.StagingTrace)
-    return discharge(cross([common], passage), args, rebuild, common, None)
+    return bind_pure(discharge_of([common], ctx), args, rebuild, common, None)
 
 
 def _unshard(value: Any, axes: list[Hashable]) -> Any:

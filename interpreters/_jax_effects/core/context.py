@@ -18,38 +18,38 @@ from .errors import EffectError, refusal
 
 T = TypeVar("T")
 
-cache_key: Any = jax.make_user_context(None)
+_jax_cache_key: Any = jax.make_user_context(None)
 
 
-class Layer:
+class ContextItem:
     """One thing that an enclosing call makes visible, such as the slots of a `with_state`."""
 
     #: The `Address.owner` of the requests that it handles, if any.
     owner: Hashable = None
     #: Whether it serves the backward rules that run under it, wherever their forward call was made.
-    serves_later_rules = False
+    is_late_bound = False
     #: Whether it changes what Python calls do, which leaves no equation behind to tell of it.
     replaces_calls = False
 
-    def view(self, path: str) -> Hashable:
+    def cache_key(self, path: str) -> Hashable:
         """All that code in the scope `path` can learn from this layer. Equal views share traces."""
         raise NotImplementedError
 
-    def keepers(self) -> Sequence[Any]:
+    def lives_with(self) -> Sequence[Any]:
         """Objects without any of which this layer's view can never come up again."""
         return ()
 
-    def notice(self, jaxpr: compat.Jaxpr) -> None:
+    def see_trace(self, jaxpr: compat.Jaxpr) -> None:
         """Sees each jaxpr that `jit`, `eval_shape` or `make_jaxpr` traces under this layer."""
 
 
 class _View:
     """Stands for all contexts that look the same from inside, whatever their scopes are called."""
 
-    __slots__ = ("__weakref__", "pinned")
+    __slots__ = ("__weakref__", "depends_on_name")
 
     def __init__(self) -> None:
-        self.pinned = False
+        self.depends_on_name = False
 
 
 _views: weakref.WeakValueDictionary[Hashable, _View] = weakref.WeakValueDictionary()
@@ -59,40 +59,40 @@ _views_lock = threading.RLock()
 class Context:
     """A scope path such as `"a/b/"`, and the enclosing layers, outermost first."""
 
-    __slots__ = ("depth", "held", "layers", "level", "parent", "path", "view")
+    __slots__ = ("depth", "held", "items", "level", "parent", "path", "cache_key")
 
-    def __init__(self, path: str, layers: tuple[Layer, ...], parent: "Context | None") -> None:
-        self.path, self.layers, self.parent = path, layers, parent
+    def __init__(self, path: str, items: tuple[ContextItem, ...], parent: "Context | None") -> None:
+        self.path, self.items, self.parent = path, items, parent
         #: The enclosing `with` blocks that a generator or coroutine has entered.
         self.held: tuple[OpenBlock, ...] = parent.held if parent else ()
         # The depth keeps a scope from sharing traces with its own ancestors, which a pin cannot reach.
         self.depth = 0 if parent is None else parent.depth + (path != parent.path)
         self.level = weakref.ref(traces.level(compat.current_trace()) or compat.eval_trace)
-        looks = (self.depth, *(layer.view(path) for layer in layers))
+        looks = (self.depth, *(item.cache_key(path) for item in items))
         with _views_lock:
-            self.view = _views.setdefault(looks, _View())
-        if self.view.pinned:
-            self.pin()
+            self.cache_key = _views.setdefault(looks, _View())
+        if self.cache_key.depends_on_name:
+            self.depend_on_scope_name()
 
     @property
     def handles_requests(self) -> bool:
-        return any(layer.owner for layer in self.layers)
+        return any(item.owner for item in self.items)
 
-    def within(self, *layers: Layer) -> "Context":
-        return Context(self.path, self.layers + layers, self)
+    def within(self, *items: ContextItem) -> "Context":
+        return Context(self.path, self.items + items, self)
 
-    def pin(self) -> None:
+    def depend_on_scope_name(self) -> None:
         """Records that a trace depends on the scope's name, so that other scopes stop reusing it."""
         context = self
         while context is not None:
-            context.view.pinned = True
+            context.cache_key.depends_on_name = True
             context = context.parent
 
     def key(self) -> Hashable:
         if not (self.path or self.held):
-            return self.view if self.layers else None
+            return self.cache_key if self.items else None
         # A pin takes effect at the next scope entry, so a shared key must not be live in two threads.
-        return self.view, self.path if self.view.pinned else threading.get_ident(), bool(self.held)
+        return self.cache_key, self.path if self.cache_key.depends_on_name else threading.get_ident(), bool(self.held)
 
     def path_at_start_of(self, trace: compat.Trace) -> str:
         """The scope in which `trace` began to stage its function."""
@@ -132,18 +132,18 @@ def current() -> Context:
     return local.context
 
 
-def layers() -> tuple[Layer, ...]:
+def items() -> tuple[ContextItem, ...]:
     """The current layers, for a hook. Unlike `current`, this does not make an array function need the context."""
-    return (local.context or ROOT).layers
+    return (local.context or ROOT).items
 
 
 def _become(context: Context | None, key: Hashable) -> None:
-    cache_key(key).__enter__()
+    _jax_cache_key(key).__enter__()
     local.context = context
 
 
 def run_under(context: Context | None, key: Hashable, fun: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    previous = local.context, cache_key.value
+    previous = local.context, _jax_cache_key.value
     # Unlike a `finally`, this also holds if a KeyboardInterrupt lands while the context is being restored.
     try:
         _become(context, key)
@@ -171,7 +171,7 @@ class OpenBlock:
     """
 
     def __init__(self, inside: Context, holder: types.FrameType | None) -> None:
-        self.inside, self.outside = inside, (local.context, cache_key.value)
+        self.inside, self.outside = inside, (local.context, _jax_cache_key.value)
         self.holder, self.thread = holder, threading.get_ident()
         #: Whether it has ended at a time when its context could not be removed, as the garbage collector may do.
         self.is_abandoned = False

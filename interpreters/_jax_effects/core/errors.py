@@ -11,7 +11,7 @@ class EffectError(Exception):
 
 def refusal(message: str) -> EffectError:
     """An `EffectError` that ends with the user's line: the one being run, or the one being replayed."""
-    place = compat.user_line(compat.source_here())
+    place = compat.user_line(compat.current_source())
     if place is None:
         return EffectError(message)
     return EffectError(f'{message}\n  File "{place[0]}", line {place[1]}\n    {linecache.getline(*place).strip()}')

@@ -16,7 +16,7 @@ T = TypeVar("T")
 class NoMutations(Handler):
     """Around code in which a change could not be placed in the program's order."""
 
-    watches = True
+    sees_nested_traces = True
 
     def __init__(self, reason: str) -> None:
         self.reason = reason
@@ -43,7 +43,7 @@ class NoEffects(NoMutations):
 class Opaque(Handler):
     """Around code that runs beneath the enclosing transformations, such as the rules of another library's primitive."""
 
-    watches = True
+    sees_nested_traces = True
 
     def __init__(self, primitive: str, trace: Trace) -> None:
         self.primitive, self.levels = primitive, (traces.level(trace), compat.eval_trace)

@@ -82,12 +82,12 @@ class VmapLanes(Lanes):
 
 
 @dataclasses.dataclass(frozen=True)
-class CheckedByDataflow(context.Layer):
+class CheckedByDataflow(context.ContextItem):
     """Marks the body of a `shard_map(check_vma=False)` that is staged, so that its `assert_common`s get checked."""
 
     axes: tuple[Hashable, ...]
 
-    def view(self, path: str) -> Hashable:
+    def cache_key(self, path: str) -> Hashable:
         return self
 
 
@@ -128,7 +128,7 @@ class NamedLanes(Lanes):
         return [assume_common_p.bind(v, axis=self.name) for v in values] if self._is_checked_by_dataflow() else values
 
     def _is_checked_by_dataflow(self) -> bool:
-        return any(isinstance(layer, CheckedByDataflow) and self.name in layer.axes for layer in context.layers())
+        return any(isinstance(item, CheckedByDataflow) and self.name in item.axes for item in context.items())
 
     def total(self, value: Any) -> Any:
         return lax.psum(value, self.name) if self.mesh_axes else _merge_p.bind(value, axis=self.name, common_for=None)

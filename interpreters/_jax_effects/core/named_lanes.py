@@ -10,7 +10,7 @@ from .lanes import Lanes
 from .requests import Handler, Request, merge_lanes, perform
 
 
-class Across(Handler):
+class MergeLanes(Handler):
     """Makes one request for all the lanes of an axis."""
 
     def __init__(self, lanes: Lanes, owner: Hashable) -> None:
@@ -23,8 +23,8 @@ class Across(Handler):
         return self.owner is None or request.address.owner == self.owner
 
 
-def across(axes: Sequence[Lanes], fun: Callable[..., Any], owner: Hashable = None) -> Callable[..., Any]:
+def merging_lanes(axes: Sequence[Lanes], fun: Callable[..., Any], owner: Hashable = None) -> Callable[..., Any]:
     """`fun` with its requests (to `owner`, if given) merged along `axes`, the outermost first."""
     for lanes in reversed(axes):
-        fun = functools.partial(Across(lanes, owner).run, fun)
+        fun = functools.partial(MergeLanes(lanes, owner).run, fun)
     return fun

@@ -47,7 +47,7 @@ class Request:
     #: Whether skipping or repeating it would change the program's meaning.
     mutates: ClassVar[bool] = False
     #: Whether a backward rule that repeats it gets the answer that the forward pass got.
-    remembered: ClassVar[bool] = False
+    is_read: ClassVar[bool] = False
     #: Whether it must be made once, before any construct that contains it.
     hoisted: ClassVar[bool] = False
     #: False for a check that a rule, which JAX runs after the fact, need not repeat.
@@ -68,7 +68,7 @@ class Request:
     def at(self, address: Address) -> Self:
         return dataclasses.replace(self, address=address)
 
-    def relocated(self, relative: str) -> "Request | None":
+    def in_current_scope(self, relative: str) -> "Request | None":
         """The same request made from the current scope, or None if it does nothing here."""
         return self
 
@@ -80,7 +80,7 @@ class Request:
         """Requests with equal groups share a channel."""
         return self
 
-    def across(self, lanes: Lanes, args: Values) -> Values:
+    def batch(self, lanes: Lanes, args: Values) -> Values:
         """Makes one request outside `lanes` for all of them."""
         return perform(self, *lanes.common(self, args))
 
@@ -95,11 +95,11 @@ class Request:
     def differs(self) -> EffectError:
         return refusal(f"The value for {self} differs between the lanes of a vmap or shard_map.")
 
-    def differentiate(self, tangents: Tangents, args: Values) -> Values:
+    def jvp(self, tangents: Tangents, args: Values) -> Values:
         """Makes the request outside a differentiation, which only primal values may leave."""
         return perform(self, *tangents.split(args)[0])
 
-    def taint(self, mark: Callable[[Any], Any]) -> None:
+    def map_written(self, mark: Callable[[Any], Any]) -> None:
         """Passes what later requests will read of this one's work through `mark`, which changes no value."""
 
     def check_backward(self) -> None:
@@ -152,28 +152,28 @@ def is_request(eqn: compat.Eqn) -> bool:
     return isinstance(eqn.params.get("request"), Request)
 
 
-class Recomputing(context.Layer):
+class Recomputing(context.ContextItem):
     """Marks code that evaluates a jaxpr only to get its values again. Its changes have already happened."""
 
-    def view(self, path: str) -> Hashable:
+    def cache_key(self, path: str) -> Hashable:
         return Recomputing
 
 
 def request_of(params: dict[str, Any]) -> Request | None:
     """The request that a staged equation makes in the current scope."""
     request, relative = params["request"], params["relative"]
-    if request.mutates and any(isinstance(layer, Recomputing) for layer in context.layers()):
+    if request.mutates and any(isinstance(item, Recomputing) for item in context.items()):
         return None
-    return request if relative is None else request.relocated(relative)
+    return request if relative is None else request.in_current_scope(relative)
 
 
 class Handler:
     """Sees each request that reaches its `base` trace. What it performs in turn goes to the handlers outside it."""
 
     #: A watcher sees requests where they are made, whatever the trace.
-    watches: ClassVar[bool] = False
+    sees_nested_traces: ClassVar[bool] = False
 
-    base: Trace = None
+    trace: Trace = None
     mesh: Any = None
     outer: "Handler | None" = None
 
@@ -185,11 +185,11 @@ class Handler:
         return True
 
     def run(self, fun: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-        self.base, self.outer, self.mesh = compat.current_trace(), local.handler, jax.sharding.get_abstract_mesh()
+        self.trace, self.outer, self.mesh = compat.current_trace(), local.handler, jax.sharding.get_abstract_mesh()
         try:
             return with_handler(self, fun, *args, **kwargs)
         finally:
-            self.base = self.outer = None
+            self.trace = self.outer = None
 
 
 class _Local(threading.local):
@@ -221,14 +221,14 @@ def perform(request: Request, *args: Any) -> Values:
     trace, handler = compat.current_trace(), local.handler
     if request.mutates and local.listeners:
         local.listeners -= [listener for listener in local.listeners if listener(request)]
-    if handler is not None and (handler.base is trace or handler.watches):
+    if handler is not None and (handler.trace is trace or handler.sees_nested_traces):
         mesh = jax.sharding.get_abstract_mesh()
-        if handler.watches or mesh is handler.mesh or not meshes.differ_in_axis_types(mesh, handler.mesh):
+        if handler.sees_nested_traces or mesh is handler.mesh or not meshes.differ_in_axis_types(mesh, handler.mesh):
             return with_handler(handler.outer, handler.answer, request, args)
         with jax.sharding.use_abstract_mesh(handler.mesh):
             results = with_handler(handler.outer, handler.answer, request, meshes.cast(args))
         return meshes.cast(results)
-    if handler is not None and trace in traces.chain(handler.base):
+    if handler is not None and trace in traces.chain(handler.trace):
         # JAX is running a rule beneath the handler's transformation.
         return (
             request.unanswered() if handler.handles(request) else with_handler(handler.outer, perform, request, *args)
@@ -243,7 +243,7 @@ def perform(request: Request, *args: Any) -> Values:
         return compat.stage_unknown(trace, request.primitive, args, request.results(), params)
     with compat.under_trace(parent):
         if isinstance(trace, compat.DIFFERENTIATING_TRACES):
-            return request.differentiate(Tangents(trace), args)
+            return request.jvp(Tangents(trace), args)
         if isinstance(trace, compat.BatchTrace):
             with compat.outside_lanes(trace):
                 return _across_vmap(request, VmapLanes(trace), args)
@@ -267,7 +267,7 @@ def merge_lanes(request: Request, lanes: Lanes, args: Values) -> Values:
             f"Each shard along {lanes.name!r} has its own effect on {request}, but vmap(spmd_axis_name=...) has "
             "given those shards different lanes. Drop spmd_axis_name, or move the effect out of the shard_map."
         )
-    return request.across(lanes, args)
+    return request.batch(lanes, args)
 
 
 def _across_vmap(request: Request, lanes: VmapLanes, args: Values) -> Values:

@@ -15,12 +15,12 @@ from _jax_effects.core import context, requests, traces
 from _jax_effects.core.errors import refusal
 from _jax_effects.core.requests import Address, Handler, Request, perform
 
-from .equations import sites_of
-from .rules import Afterwards, channel_for
+from .equations import equations_in
+from .rules import AssertionRule, discharge_rule_for
 
 
-def _open_layers() -> list[context.Layer]:
-    return [layer for layer in context.current().layers if layer.owner and not layer.serves_later_rules]
+def _open_handlers() -> list[context.ContextItem]:
+    return [item for item in context.current().items if item.owner and not item.is_late_bound]
 
 
 class _Snapshot:
@@ -29,7 +29,7 @@ class _Snapshot:
     def __init__(self, addresses: set[Address]) -> None:
         self.addresses = addresses
         self.level = weakref.ref(traces.level(compat.current_trace()))
-        self.layers = _open_layers()
+        self.items = _open_handlers()
         self.changed: Address | None = None
 
     def __call__(self, mutation: Request) -> bool:
@@ -57,8 +57,8 @@ class Unchanged(Request, name="assert_unchanged"):
         return self.check() if self.snapshot.level() is compat.current_trace() else ()
 
     def check(self) -> Values:
-        layers = _open_layers()
-        if layers and (self.snapshot.changed or layers != self.snapshot.layers):
+        items = _open_handlers()
+        if items and (self.snapshot.changed or items != self.snapshot.items):
             raise refusal(
                 f"A function that jax.make_jaxpr has closed over the value of {self.snapshot.changed or self} is used "
                 "after that slot has changed, or under another with_state. Trace it again, or pass the value as an "
@@ -67,7 +67,7 @@ class Unchanged(Request, name="assert_unchanged"):
         return ()
 
 
-channel_for.register(Unchanged, Afterwards.of)
+discharge_rule_for.register(Unchanged, AssertionRule.of)
 
 
 class _Captured(Handler):
@@ -75,15 +75,15 @@ class _Captured(Handler):
         self.answers = answers
 
     def answer(self, request: Request, args: Values) -> Values:
-        if request.address not in self.answers or not (request.remembered or request.hoisted):
+        if request.address not in self.answers or not (request.is_read or request.hoisted):
             return perform(request, *args)
         return () if request.hoisted else self.answers[request.address]
 
 
 def close_over_reads(jaxpr: Jaxpr, *, guard: bool = True) -> Jaxpr:
-    sites = sites_of([jaxpr])
-    changing = {site.request.address for site in sites if site.request.mutates}
-    reads = {site.request.address: site for site in sites if site.request.remembered}
+    equations = equations_in([jaxpr])
+    changing = {equation.request.address for equation in equations if equation.request.mutates}
+    reads = {equation.request.address: equation for equation in equations if equation.request.is_read}
     answers = {}
     for address in (address for address in reads if address not in changing):
         with compat.at_source(reads[address].source):

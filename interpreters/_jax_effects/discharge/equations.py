@@ -9,7 +9,7 @@ from _jax_effects.core.guards import unsupported
 from _jax_effects.core.requests import Request, is_request, request_of
 
 
-class Site(NamedTuple):
+class Equation(NamedTuple):
     """A staged request: its operands' types, the user's line, and which of the construct's bodies has it."""
 
     request: Request
@@ -45,9 +45,9 @@ def refuse_mutations(construct: str, bodies: Sequence[Jaxpr]) -> None:
         raise unsupported(construct, request)
 
 
-def sites_of(bodies: Sequence[Jaxpr]) -> list[Site]:
+def equations_in(bodies: Sequence[Jaxpr]) -> list[Equation]:
     return [
-        Site(request, avals, source, index)
+        Equation(request, avals, source, index)
         for index, body in enumerate(bodies)
         for params, avals, source in _staged_requests(body)
         if (request := request_of(params)) is not None

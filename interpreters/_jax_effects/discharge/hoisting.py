@@ -10,8 +10,8 @@ from _jax_effects.core.errors import EffectError, refusal
 from _jax_effects.core.requests import Request, is_request, perform, request_of
 
 from .dataflow import needed_for
-from .equations import sites_of
-from .rules import Channel, Visit
+from .equations import equations_in
+from .rules import BodyRun, DischargeRule
 
 
 @compat.cached_per_jaxpr
@@ -34,13 +34,15 @@ def operands_of(eqn: Eqn, body: Jaxpr, known: Sequence[Any], changing: set[Any])
     inputs = [value for value, needed in zip(known, used, strict=True) if needed]
     if compat.writes_refs(body) and any(compat.is_ref(var.aval) for var in (*part.jaxpr.invars, *part.jaxpr.constvars)):
         return None
-    if any(value is None for value in inputs) or any(site.request.address in changing for site in sites_of([part])):
+    if any(value is None for value in inputs) or any(
+        equation.request.address in changing for equation in equations_in([part])
+    ):
         return None
     return compat.evaluate(part, *inputs)
 
 
 def changed_by(bodies: Sequence[Jaxpr]) -> set[Any]:
-    return {site.request.address for site in sites_of(bodies) if site.request.mutates}
+    return {equation.request.address for equation in equations_in(bodies) if equation.request.mutates}
 
 
 def hoist(
@@ -74,24 +76,24 @@ def hoist_branches(branches: Sequence[Jaxpr], operands: Sequence[Any]) -> None:
         )
 
 
-class HoistedChannel(Channel):
+class HoistedRule(DischargeRule):
     """Drops a request that has been hoisted already. In a hoisting run, brings its operands out instead."""
 
     def enter(self) -> tuple[Any, Any]:
         return None, None
 
-    def visit(self, given: Any, carry: Any, body: int) -> Visit:
-        return _FirstOperands(self.passage.hoists)
+    def start_run(self, given: Any, carry: Any, body: int) -> BodyRun:
+        return _FirstOperands(self.ctx.hoists)
 
     def leave(self, carry: Any, output: Any) -> None:
-        if self.passage.hoists:
-            self.perform(self.sites[0], self.request, *output)
+        if self.ctx.hoists:
+            self.perform(self.equations[0], self.request, *output)
 
     def conflicts(self, request: Request) -> bool:
         return False
 
 
-class _FirstOperands(Visit):
+class _FirstOperands(BodyRun):
     def __init__(self, keep: bool) -> None:
         self.keep, self.operands = keep, None
 

@@ -11,42 +11,42 @@ from _jax_effects.compat import Jaxpr, Values
 from _jax_effects.core import traces
 from _jax_effects.core.requests import Handler, Request, perform
 
-from .equations import sites_of
-from .rules import Crossing, Passage, Runs
+from .equations import equations_in
+from .rules import Discharge, DischargeContext, Runs
 from .unknown_tangents import forbid_derivative
 
 T = TypeVar("T")
 #: Builds the pure construct from its operands and the channels' inputs and carries.
 #: Gives the construct's results and the channels' carries and outputs.
-Rebuild = Callable[[Crossing, Values, Values, Values], tuple[Values, Values, Values]]
+Rebuild = Callable[[Discharge, Values, Values, Values], tuple[Values, Values, Values]]
 
-ONCE = Passage(Runs.ONCE)
-
-
-def cross(bodies: Sequence[Jaxpr], passage: Passage) -> Crossing:
-    return Crossing(sites_of(bodies), passage)
+ONCE = DischargeContext(Runs.ONCE)
 
 
-def discharge(crossing: Crossing, args: Values, rebuild: Rebuild, body: Jaxpr, key: Hashable) -> Values:
+def discharge_of(bodies: Sequence[Jaxpr], ctx: DischargeContext) -> Discharge:
+    return Discharge(equations_in(bodies), ctx)
+
+
+def bind_pure(discharge: Discharge, args: Values, rebuild: Rebuild, body: Jaxpr, key: Hashable) -> Values:
     """Runs the pure construct. `body` and `key` identify it, so that it is traced and compiled only once."""
-    leaves, tree, avals = traces.flat_types((list(args), *crossing.enter()))
+    leaves, tree, avals = traces.flat_types((list(args), *discharge.enter()))
     entry = _rebuilt(body, key, tree, avals)
     if not entry:
         with jax.disable_jit(False):
-            entry.append(traces.trace_tree(functools.partial(rebuild, crossing), tree, avals))
+            entry.append(traces.trace_tree(functools.partial(rebuild, discharge), tree, avals))
     jaxpr, out_tree = entry[0]
-    outs = sealed(crossing, compat.evaluate, jaxpr, *leaves, keep_lines=False)
+    outs = sealed(discharge, compat.evaluate, jaxpr, *leaves, keep_lines=False)
     results, carries, outputs = jax.tree.unflatten(out_tree, outs)
-    crossing.leave(carries, outputs)
+    discharge.leave(carries, outputs)
     return results
 
 
-def sealed(crossing: Crossing, construct: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+def sealed(discharge: Discharge, construct: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Runs a pure construct, and refuses requests from its derivative rules that would bypass the channels."""
-    return _Seal(crossing).run(construct, *args, **kwargs)
+    return _Seal(discharge).run(construct, *args, **kwargs)
 
 
-def identify(primitive: Any, params: dict[str, Any], body: Jaxpr) -> Hashable:
+def construct_key(primitive: Any, params: dict[str, Any], body: Jaxpr) -> Hashable:
     """The `key` of a construct. It leaves out `body`, which it must not keep alive."""
 
     def others(value: Any) -> Any:
@@ -57,7 +57,7 @@ def identify(primitive: Any, params: dict[str, Any], body: Jaxpr) -> Hashable:
     return primitive, *map(others, params.values())
 
 
-def runner(body: Jaxpr) -> Callable[..., Values]:
+def as_function(body: Jaxpr) -> Callable[..., Values]:
     return functools.partial(compat.evaluate, body)
 
 
@@ -69,18 +69,18 @@ def _rebuilt(body: Jaxpr, key: Hashable, tree: Any, avals: Any) -> list[Any]:
 class _Seal(Handler):
     """Watches a pure construct, in which a derivative rule may yet make requests that bypass the channels."""
 
-    watches = True
+    sees_nested_traces = True
 
-    def __init__(self, crossing: Crossing) -> None:
-        self.crossing = crossing
+    def __init__(self, discharge: Discharge) -> None:
+        self.discharge = discharge
 
     def answer(self, request: Request, args: Values) -> Values:
-        self.crossing.check_bypass(request)
+        self.discharge.check_bypass(request)
         return perform(request, *args)
 
 
 class _LateMutations(Handler):
-    watches = True
+    sees_nested_traces = True
 
     def __init__(self) -> None:
         self.seen: dict[Any, Request] = {}
@@ -96,5 +96,5 @@ def bind_differentiated(bind: Callable[[], T], operands: Values) -> T:
     late = _LateMutations()
     results = late.run(bind)
     for request in late.seen.values():
-        request.taint(lambda value, request=request: forbid_derivative(value, operands, str(request)))
+        request.map_written(lambda value, request=request: forbid_derivative(value, operands, str(request)))
     return results

@@ -11,7 +11,7 @@ from _jax_effects.compat import Values
 from _jax_effects.core.guards import only_in_rule
 from _jax_effects.core.requests import Handler, Request, perform
 
-from .equations import Site
+from .equations import Equation
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ class Runs(enum.Enum):
 
 
 @dataclasses.dataclass(frozen=True)
-class Passage:
+class DischargeContext:
     """What a channel needs to know about the construct that it crosses."""
 
     runs: Runs
@@ -44,7 +44,7 @@ class Passage:
         return self.runs in (Runs.ONCE, Runs.OR_RULE)
 
 
-class Visit:
+class BodyRun:
     """A channel's side of one run of a body."""
 
     def answer(self, request: Request, args: Values) -> Values:
@@ -55,47 +55,47 @@ class Visit:
         return None, None
 
 
-class Channel(Visit):
+class DischargeRule(BodyRun):
     """Takes one group of requests across a construct. Inputs, carries and outputs are pytrees of arrays.
 
     This base class serves a request that has no operands and changes nothing: it is made once, beforehand.
     """
 
-    def __init__(self, sites: Sequence[Site], passage: Passage) -> None:
-        self.sites, self.passage = sites, passage
-        self.request = sites[0].request
+    def __init__(self, equations: Sequence[Equation], ctx: DischargeContext) -> None:
+        self.equations, self.ctx = equations, ctx
+        self.request = equations[0].request
 
     @classmethod
-    def of(cls, request: Request, sites: Sequence[Site], passage: Passage) -> "Channel":
+    def of(cls, request: Request, equations: Sequence[Equation], ctx: DischargeContext) -> "DischargeRule":
         """For `channel_for.register`."""
-        return cls(sites, passage)
+        return cls(equations, ctx)
 
     def enter(self) -> tuple[Any, Any]:
         """Before the construct: an input that every run sees, and the first carry."""
-        return self.perform(self.sites[0], self.request), None
+        return self.perform(self.equations[0], self.request), None
 
-    def visit(self, given: Any, carry: Any, body: int) -> Visit:
+    def start_run(self, given: Any, carry: Any, body: int) -> BodyRun:
         return _Constant(given)
 
     def leave(self, carry: Any, output: Any) -> None:
         """After the construct. A scan's outputs are stacked."""
 
-    def perform(self, site: Site, request: Request, *args: Any) -> Values:
-        with compat.at_source(site.source):
+    def perform(self, equation: Equation, request: Request, *args: Any) -> Values:
+        with compat.at_source(equation.source):
             return perform(request, *args)
 
     def conflicts(self, request: Request) -> bool:
         """Whether a request to this address that bypasses the channel could be out of order."""
-        return request.mutates or any(site.request.mutates for site in self.sites)
+        return request.mutates or any(equation.request.mutates for equation in self.equations)
 
 
 @functools.singledispatch
-def channel_for(request: Request, sites: Sequence[Site], passage: Passage) -> Channel:
+def discharge_rule_for(request: Request, equations: Sequence[Equation], ctx: DischargeContext) -> DischargeRule:
     """The channel for a group of requests. Effects register theirs; the group's last mutating request decides."""
-    return Channel(sites, passage)
+    return DischargeRule(equations, ctx)
 
 
-class _Constant(Visit):
+class _Constant(BodyRun):
     def __init__(self, values: Values) -> None:
         self.values = values
 
@@ -103,56 +103,56 @@ class _Constant(Visit):
         return self.values
 
 
-class Afterwards(Channel):
+class AssertionRule(DischargeRule):
     """For a check without operands or results: it is made once, after the construct."""
 
     def enter(self) -> tuple[Any, Any]:
         return (), None
 
     def leave(self, carry: Any, output: Any) -> None:
-        self.perform(self.sites[0], self.request)
+        self.perform(self.equations[0], self.request)
 
 
-class Crossing:
+class Discharge:
     """All the channels of one construct, in the order of first use."""
 
-    def __init__(self, sites: Sequence[Site], passage: Passage) -> None:
-        groups: dict[Hashable, list[Site]] = {}
-        for site in sites:
-            groups.setdefault(site.request.group(), []).append(site)
-        self.channels: dict[Hashable, Channel] = {}
+    def __init__(self, equations: Sequence[Equation], ctx: DischargeContext) -> None:
+        groups: dict[Hashable, list[Equation]] = {}
+        for equation in equations:
+            groups.setdefault(equation.request.group(), []).append(equation)
+        self.rules: dict[Hashable, DischargeRule] = {}
         for group, members in groups.items():
-            decider = next((site for site in reversed(members) if site.request.mutates), members[0]).request
-            self.channels[group] = channel_for(decider, members, passage)
+            decider = next((equation for equation in reversed(members) if equation.request.mutates), members[0]).request
+            self.rules[group] = discharge_rule_for(decider, members, ctx)
 
     def enter(self) -> tuple[list[Any], list[Any]]:
-        entered = [channel.enter() for channel in self.channels.values()]
+        entered = [rule.enter() for rule in self.rules.values()]
         return [given for given, _ in entered], [carry for _, carry in entered]
 
     def run(
         self, fun: Callable[..., T], args: Values, given: Values, carries: Values, body: int = 0
     ) -> tuple[T, list[Any], list[Any]]:
         """Calls `fun` as a pure function. Gives its result, and each channel's carry and output."""
-        channels = zip(self.channels.items(), given, carries, strict=True)
-        visits = {group: channel.visit(value, carry, body) for (group, channel), value, carry in channels}
-        result = _Visits(visits).run(fun, *args)
-        closed = [visit.close() for visit in visits.values()]
+        rules = zip(self.rules.items(), given, carries, strict=True)
+        runs = {group: rule.start_run(value, carry, body) for (group, rule), value, carry in rules}
+        result = _BodyHandler(runs).run(fun, *args)
+        closed = [start_run.close() for start_run in runs.values()]
         return result, [carry for carry, _ in closed], [output for _, output in closed]
 
     def leave(self, carries: Values, outputs: Values) -> None:
-        for channel, carry, output in zip(self.channels.values(), carries, outputs, strict=True):
-            channel.leave(carry, output)
+        for rule, carry, output in zip(self.rules.values(), carries, outputs, strict=True):
+            rule.leave(carry, output)
 
     def check_bypass(self, request: Request) -> None:
-        channel = self.channels.get(request.group())
-        if channel is not None and channel.conflicts(request):
+        rule = self.rules.get(request.group())
+        if rule is not None and rule.conflicts(request):
             raise only_in_rule(request)
 
 
-class _Visits(Handler):
-    def __init__(self, visits: dict[Hashable, Visit]) -> None:
-        self.visits = visits
+class _BodyHandler(Handler):
+    def __init__(self, runs: dict[Hashable, BodyRun]) -> None:
+        self.runs = runs
 
     def answer(self, request: Request, args: Values) -> Values:
-        visit = self.visits.get(request.group())
-        return perform(request, *args) if visit is None else visit.answer(request, args)
+        start_run = self.runs.get(request.group())
+        return perform(request, *args) if start_run is None else start_run.answer(request, args)

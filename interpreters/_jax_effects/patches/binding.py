@@ -59,7 +59,7 @@ def shard_map(original: Function, primitive: Any, trace: Any, args: Any, avals: 
 def custom_primitive(
     original: Function, primitive: Any, trace: Any, args: Any, avals: Any, params: dict[str, Any], /
 ) -> Any:
-    if any(isinstance(layer, limits.Masked) for layer in context.layers()):
+    if any(isinstance(item, limits.Masked) for item in context.items()):
         fun, *derivative_rules = params["subfuns"]
         params = params | {"subfuns": (fun, *limits.mask_rules(derivative_rules))}
     if (

@@ -24,8 +24,8 @@ def trace_jit(original: Function, /, fun: Any, *args: Any) -> Any:
 
 def trace_without_running(original: Function, /, *args: Any, **kwargs: Any) -> Any:
     traced = original(*args, **kwargs)
-    for layer in context.layers():
-        layer.notice(traced.jaxpr)
+    for item in context.items():
+        item.see_trace(traced.jaxpr)
     return traced
 
 

@@ -17,14 +17,14 @@ from _jax_effects.core.errors import refusal
 from _jax_effects.core.lanes import JACOBIAN_AXIS, VmapLanes
 from _jax_effects.core.requests import Address, Handler, Request, perform
 
-from .forward import anchored
+from .forward import without_scope
 
 T = TypeVar("T")
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass
-class Seen:
+class ForwardReads:
     """What a forward pass read and changed. It travels to the backward rule among the residuals."""
 
     answers: list[Values]
@@ -43,19 +43,19 @@ class Recorder(Handler):
         results = perform(request, *args)
         if request.mutates:
             self.changed.add(request.address)
-        elif request.remembered:
+        elif request.is_read:
             self.answers.setdefault(request, list(results))
         return results
 
-    def seen(self) -> Seen:
+    def seen(self) -> ForwardReads:
         kept = {request: values for request, values in self.answers.items() if request.address not in self.changed}
-        return Seen(list(kept.values()), tuple(kept), frozenset(self.changed))
+        return ForwardReads(list(kept.values()), tuple(kept), frozenset(self.changed))
 
 
 class Backward(Handler):
     """Around a backward rule."""
 
-    def __init__(self, seen: Seen, cotangents: Any) -> None:
+    def __init__(self, seen: ForwardReads, cotangents: Any) -> None:
         self.answers = {request.address: values for request, values in zip(seen.read, seen.answers, strict=True)}
         self.changed = set(seen.changed)
         self.cotangents = [leaf for leaf in jax.tree.leaves(cotangents) if not isinstance(leaf, SymbolicZero)]
@@ -66,12 +66,12 @@ class Backward(Handler):
             return ()
         if address.stacks:
             raise refusal(f"A backward rule cannot use the stacked slot {request}. Pass its value as a residual.")
-        if request.remembered and address in self.changed:
+        if request.is_read and address in self.changed:
             raise refusal(
                 f"A backward rule reads {request}, which its own custom_vjp function has changed, so the value "
                 "that the forward pass saw is gone. Pass that value (a random key, say) as a residual."
             )
-        if request.remembered and address in self.answers:
+        if request.is_read and address in self.answers:
             return self.answers[address]
         request.check_backward()
         if request.mutates:
@@ -83,13 +83,13 @@ class Backward(Handler):
                 )
             if address in self.answers:
                 self.changed.add(address)
-        return perform(anchored(request), *args)
+        return perform(without_scope(request), *args)
 
     def _summed_axes(self) -> Iterable[Hashable]:
         if not self.cotangents:
             return
         tracers = [tracer for leaf in self.cotangents for tracer in traces.peel(leaf)]
-        for trace in itertools.takewhile(lambda trace: trace is not _local.backward_trace, traces.chain(self.base)):
+        for trace in itertools.takewhile(lambda trace: trace is not _local.backward_trace, traces.chain(self.trace)):
             if isinstance(trace, compat.BatchTrace) and not any(map((lanes := VmapLanes(trace)).varies, tracers)):
                 yield from {lanes.name} - {JACOBIAN_AXIS}
         if compat.checks_vma():
@@ -98,7 +98,7 @@ class Backward(Handler):
 
 
 #: For each effect that serves later rules: makes a layer that keeps its requests for whatever serves them then.
-placeholder_layers: list[Callable[[], context.Layer]] = []
+placeholder_items: list[Callable[[], context.ContextItem]] = []
 
 
 def traced_before_it_runs(rule: Callable[..., T]) -> Callable[..., T]:
@@ -107,8 +107,8 @@ def traced_before_it_runs(rule: Callable[..., T]) -> Callable[..., T]:
     @traces.wraps(rule)
     def trace(*args: Any) -> T:
         current = context.current()
-        layers = [make() for make in placeholder_layers]
-        missing = [layer for layer in layers if type(layer) not in map(type, current.layers)]
+        items = [make() for make in placeholder_items]
+        missing = [item for item in items if type(item) not in map(type, current.items)]
         # Any handler turns on the hooks that make the rule's constructs pure.
         return current.within(*missing).run(Handler().run, rule, *args)
 
@@ -121,18 +121,18 @@ class _Local(threading.local):
 
 
 _local = _Local()
-_linearized_under: weakref.WeakKeyDictionary[Jaxpr, tuple[context.Layer, ...]] = weakref.WeakKeyDictionary()
+_linearized_under: weakref.WeakKeyDictionary[Jaxpr, tuple[context.ContextItem, ...]] = weakref.WeakKeyDictionary()
 
 
 def note_linearized(jaxpr: Jaxpr) -> None:
-    _linearized_under[jaxpr] = context.layers()
+    _linearized_under[jaxpr] = context.items()
 
 
 def backward_pass(jaxpr: Jaxpr, run: Callable[[], T]) -> T:
     """Runs a backward pass, which must not reach a handler that was not there for the forward pass."""
-    layers = context.layers()
-    original = _linearized_under.get(jaxpr, layers)
-    strangers = [layer for layer in layers if layer not in original and not layer.serves_later_rules]
+    items = context.items()
+    original = _linearized_under.get(jaxpr, items)
+    strangers = [item for item in items if item not in original and not item.is_late_bound]
     previous = _local.backward_trace
     try:
         _local.backward_trace = compat.current_trace()
@@ -142,8 +142,8 @@ def backward_pass(jaxpr: Jaxpr, run: Callable[[], T]) -> T:
 
 
 class _Strangers(Handler):
-    def __init__(self, layers: list[context.Layer]) -> None:
-        self.owners = [layer.owner for layer in layers]
+    def __init__(self, items: list[context.ContextItem]) -> None:
+        self.owners = [item.owner for item in items]
 
     def answer(self, request: Request, args: Values) -> Values:
         if request.address.owner in self.owners:

@@ -9,8 +9,8 @@ from _jax_effects.caching import staleness
 from _jax_effects.compat import Function, Values
 from _jax_effects.core import context, traces
 
-from .backward import Backward, Seen
-from .forward import AtCallSite, Late
+from .backward import Backward, ForwardReads
+from .forward import AtCallSite, LateRule
 from .limits import LimitedRule, RuleLimits
 
 
@@ -20,10 +20,10 @@ class CustomCall:
     def __init__(self, static_argnums: Sequence[int], args: Values) -> None:
         self.context = context.current()
         # A jitted block keeps these rules, and with them this scope.
-        self.context.pin()
+        self.context.depend_on_scope_name()
         self.static_argnums = [index % len(args) for index in static_argnums]
-        self.site: AtCallSite | None = None
-        self.limits = list(dict.fromkeys(layer for layer in self.context.layers if isinstance(layer, RuleLimits)))
+        self.at_call: AtCallSite | None = None
+        self.limits = list(dict.fromkeys(item for item in self.context.items if isinstance(item, RuleLimits)))
 
     def split(self, args: Values) -> tuple[list[Any], tuple[Any, ...]]:
         dynamic = tuple(arg for index, arg in enumerate(args) if index not in self.static_argnums)
@@ -37,27 +37,31 @@ class CustomCall:
 
     def run(self, fun: Function, *args: Any) -> Any:
         """Runs the function or a forward rule, whenever JAX chooses to."""
-        site, fun = self.site, fun if self.site else _traced_later(fun)
+        at_call, fun = self.at_call, fun if self.at_call else _traced_later(fun)
         if not self.context.handles_requests:
             return self.context.run(fun, *args)
-        if site and site.base is None and traces.level(compat.current_trace()) is traces.level(site.call_site):
-            return site.run(fun, *args)
-        context.current().pin()
-        return self.context.run(Late().run, self._limited(fun, forward=True), *args)
+        if (
+            at_call
+            and at_call.trace is None
+            and traces.level(compat.current_trace()) is traces.level(at_call.call_site)
+        ):
+            return at_call.run(fun, *args)
+        context.current().depend_on_scope_name()
+        return self.context.run(LateRule().run, self._limited(fun, forward=True), *args)
 
     def for_later_rule(self) -> context.Context:
         """The call's context, but with the logs of the code that is running now."""
         ambient = context.current()
         if ambient is self.context is context.ROOT:
             return ambient
-        ambient.pin()
-        layers = [layer for layer in self.context.layers if not layer.serves_later_rules]
-        layers += [layer for layer in ambient.layers if layer.serves_later_rules]
-        restored = context.Context(self.context.path, tuple(layers), self.context)
-        restored.pin()
+        ambient.depend_on_scope_name()
+        items = [item for item in self.context.items if not item.is_late_bound]
+        items += [item for item in ambient.items if item.is_late_bound]
+        restored = context.Context(self.context.path, tuple(items), self.context)
+        restored.depend_on_scope_name()
         return restored
 
-    def run_backward(self, fun: Function, seen: Seen, cotangents: Any, *args: Any) -> Any:
+    def run_backward(self, fun: Function, seen: ForwardReads, cotangents: Any, *args: Any) -> Any:
         restored, fun = self.for_later_rule(), _traced_later(fun)
         if not restored.handles_requests:
             return restored.run(fun, *args)

@@ -20,8 +20,8 @@ from _jax_effects.core.requests import is_request, request_of
 from _jax_effects.discharge.dataflow import NONE, Labels, propagate
 from _jax_effects.discharge.equations import first_request
 from _jax_effects.discharge.hoisting import hoist
-from _jax_effects.discharge.rebuilding import cross
-from _jax_effects.discharge.rules import Crossing, Passage, Runs
+from _jax_effects.discharge.rebuilding import discharge_of
+from _jax_effects.discharge.rules import Discharge, DischargeContext, Runs
 from _jax_effects.discharge.unknown_tangents import forbid_derivative, hidden_from_rule, zero_tangent
 
 from .backward import Recorder, traced_before_it_runs
@@ -71,14 +71,16 @@ def call_custom_derivative(jax_call: Function, custom: Any, args: Values, kwargs
         # That option has JAX stage the rule, out of the call site's reach. It only pays where the call is staged.
         wrapped.optimize_remat &= staged or not handled
         wrapped.bwd = like(custom.bwd, functools.partial(_backward, call, custom.bwd))
-    site = call.site = AtCallSite(trace, leaves)
+    at_call = call.at_call = AtCallSite(trace, leaves)
     try:
         result = jax_call(wrapped, *args)
     finally:
-        call.site = None
-    if not site.perturbed:
+        call.at_call = None
+    if not at_call.perturbed:
         return result
-    return _forbid_through_reads(result, site.perturbed, _reads_behind_results(custom.fun, call, static, dynamic), {})
+    return _forbid_through_reads(
+        result, at_call.perturbed, _reads_behind_results(custom.fun, call, static, dynamic), {}
+    )
 
 
 def _is_staged(trace: compat.Trace, arguments: Values) -> bool:
@@ -132,7 +134,7 @@ def _forbid_through_reads(
     leaves, tree = jax.tree.flatten(result)
     for index, labels in enumerate(behind or [frozenset(reads)] * len(leaves)):
         for address in (address for address in reads if address in labels):
-            with compat.at_source(lines.get(address) or compat.source_here()):
+            with compat.at_source(lines.get(address) or compat.current_source()):
                 leaves[index] = forbid_derivative(leaves[index], reads[address], str(address))
     return jax.tree.unflatten(tree, leaves)
 
@@ -144,11 +146,11 @@ def _call_with_effects(
     if not compat.is_plain_custom_function(custom):
         raise unsupported(type(custom).__name__, first_request([body]))
     hoist(body, leaves)
-    crossing = cross([body], Passage(Runs.OR_RULE))
-    inputs = crossing.enter()
+    discharge = discharge_of([body], DischargeContext(Runs.OR_RULE))
+    inputs = discharge.enter()
 
     def purely(fun: Function, inputs: Any, *args: Any) -> tuple[Any, Any]:
-        result, *effects = crossing.run(fun, args, *inputs)
+        result, *effects = discharge.run(fun, args, *inputs)
         return result, effects
 
     def replay(*leaves: Any) -> Any:
@@ -163,18 +165,18 @@ def _call_with_effects(
     pure_custom = clone(custom)
     pure_custom.fun, pure_custom.nondiff_argnums = _named_like(custom.fun, pure), ()
     define_rules = _define_jvp if isinstance(custom, jax.custom_jvp) else _define_vjp
-    define_rules(pure_custom, custom, call, crossing, static, rule)
+    define_rules(pure_custom, custom, call, discharge, static, rule)
     result, effects = jax_call(pure_custom, hidden_from_rule(inputs, leaves), dynamic)
 
-    channels = list(crossing.channels.values())
+    discharge_rules = list(discharge.rules.values())
     reads: dict[Any, list[Any]] = {}
-    for channel, *values in zip(channels, *inputs, strict=True):
-        reads.setdefault(channel.request.address, []).extend(jax.tree.leaves(values))
+    for discharge_rule, *values in zip(discharge_rules, *inputs, strict=True):
+        reads.setdefault(discharge_rule.request.address, []).extend(jax.tree.leaves(values))
     sources = leaves + jax.tree.leaves(inputs)
-    for channel, *values in zip(channels, *effects, strict=True):
-        mark = functools.partial(forbid_derivative, sources=sources, names=str(channel.request))
-        channel.leave(*jax.tree.map(mark, values))
-    lines = {channel.request.address: channel.sites[0].source for channel in channels}
+    for discharge_rule, *values in zip(discharge_rules, *effects, strict=True):
+        mark = functools.partial(forbid_derivative, sources=sources, names=str(discharge_rule.request))
+        discharge_rule.leave(*jax.tree.map(mark, values))
+    lines = {discharge_rule.request.address: discharge_rule.equations[0].source for discharge_rule in discharge_rules}
     return _forbid_through_reads(result, reads, _reads_behind(body), lines)
 
 
@@ -183,7 +185,7 @@ def _named_like(fun: Function, replacement: Any) -> Function:
     return replacement
 
 
-def _define_jvp(pure: Any, custom: Any, call: CustomCall, crossing: Crossing, static: Values, rule: Function) -> None:
+def _define_jvp(pure: Any, custom: Any, call: CustomCall, discharge: Discharge, static: Values, rule: Function) -> None:
     def zero(value: Any) -> Any:
         return zero_tangent(value) if custom.symbolic_zeros else compat.zeros(zero_tangent(value).aval)
 
@@ -194,12 +196,14 @@ def _define_jvp(pure: Any, custom: Any, call: CustomCall, crossing: Crossing, st
     pure.jvp = _named_like(custom.jvp, jvp)
 
 
-def _define_vjp(pure: Any, custom: Any, call: CustomCall, crossing: Crossing, static: Values, rule: Function) -> None:
+def _define_vjp(pure: Any, custom: Any, call: CustomCall, discharge: Discharge, static: Values, rule: Function) -> None:
     def forward(*args: Any) -> Any:
         # The backward rule sees all that the function reads, even if the forward rule does not read it.
-        for channel in crossing.channels.values():
-            if channel.request.remembered and not any(site.request.mutates for site in channel.sites):
-                requests.perform(channel.request)
+        for discharge_rule in discharge.rules.values():
+            if discharge_rule.request.is_read and not any(
+                equation.request.mutates for equation in discharge_rule.equations
+            ):
+                requests.perform(discharge_rule.request)
         return custom.fwd(*args)
 
     def fwd(inputs: Any, dynamic: Values) -> Any:

@@ -12,16 +12,16 @@ from _jax_effects.discharge.unknown_tangents import forbid_derivative
 T = TypeVar("T")
 
 
-def anchored(request: Request) -> Request:
+def without_scope(request: Request) -> Request:
     """The request, tied to its address whichever scope its equation is later evaluated in."""
     return request.at(dataclasses.replace(request.address, path=None))
 
 
-class Late(Handler):
+class LateRule(Handler):
     """Around a rule that JAX traces after the call of its function."""
 
     def answer(self, request: Request, args: Values) -> Values:
-        return perform(anchored(request), *args) if request.matters_later else ()
+        return perform(without_scope(request), *args) if request.matters_later else ()
 
 
 class AtCallSite(Handler):
@@ -37,7 +37,7 @@ class AtCallSite(Handler):
         self.perturbed: dict[Address, list[Any]] = {}
 
     def answer(self, request: Request, args: Values) -> Values:
-        visible = {compat.identity(trace) for trace in traces.differentiating(self.base)}
+        visible = {compat.identity(trace) for trace in traces.differentiating(self.trace)}
         hidden = {compat.identity(trace) for trace in traces.differentiating(self.call_site)} - visible
         args = [_lower(request, arg, set()) for arg in args]
         with compat.under_trace(self.call_site):

@@ -16,15 +16,15 @@ from _jax_effects.core.requests import Handler, Request, perform
 T = TypeVar("T")
 
 
-class Masked(context.Layer):
+class Masked(context.ContextItem):
     """Marks bodies that `vmap` runs in all lanes, only to discard the results in some."""
 
-    def view(self, path: str) -> Hashable:
+    def cache_key(self, path: str) -> Hashable:
         return Masked
 
 
 @dataclasses.dataclass(frozen=True)
-class RuleLimits(context.Layer):
+class RuleLimits(context.ContextItem):
     """Marks code whose derivative rules JAX will run more often than the program means."""
 
     construct: str
@@ -33,7 +33,7 @@ class RuleLimits(context.Layer):
     #: Whether rules may run for lanes that have finished, or that took another branch.
     unmasked: bool
 
-    def view(self, path: str) -> Hashable:
+    def cache_key(self, path: str) -> Hashable:
         return self
 
 

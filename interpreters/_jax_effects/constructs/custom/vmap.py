@@ -11,8 +11,8 @@ from _jax_effects.core.errors import refusal
 from _jax_effects.core.guards import NoMutations
 from _jax_effects.discharge.equations import refuse_mutations
 from _jax_effects.discharge.hoisting import hoist
-from _jax_effects.discharge.rebuilding import cross, runner
-from _jax_effects.discharge.rules import Passage, Runs
+from _jax_effects.discharge.rebuilding import as_function, discharge_of
+from _jax_effects.discharge.rules import DischargeContext, Runs
 
 from .call import CustomCall, clone, like, positional
 
@@ -35,24 +35,24 @@ def call_custom_vmap(jax_call: Function, custom: Any, args: Values, kwargs: dict
     body, out_tree = traces.trace_call(custom.fun, args)
     refuse_mutations("custom_vmap", [body])
     hoist(body, jax.tree.leaves(args))
-    crossing = cross([body], Passage(Runs.OR_RULE))
-    given, carries = crossing.enter()
+    discharge = discharge_of([body], DischargeContext(Runs.OR_RULE))
+    given, carries = discharge.enter()
 
     def pure(given: Values, args: Values) -> Any:
-        outs = crossing.run(runner(body), jax.tree.leaves(args), given, carries)[0]
+        outs = discharge.run(as_function(body), jax.tree.leaves(args), given, carries)[0]
         return jax.tree.unflatten(out_tree, outs)
 
     def pure_rule(size: Any, batched: Any, given: Values, args: Values) -> Any:
-        for channel, flags in zip(crossing.channels.values(), batched[0], strict=True):
+        for discharge_rule, flags in zip(discharge.rules.values(), batched[0], strict=True):
             if any(jax.tree.leaves(flags)):
                 raise refusal(
-                    f"A custom_vmap function reads {channel.request}, which differs between lanes, and its rule "
+                    f"A custom_vmap function reads {discharge_rule.request}, which differs between lanes, and its rule "
                     "cannot know that. Read the slot outside the function and pass it in."
                 )
         inner = functools.partial(NoMutations(guard).run, custom.vmap_rule)
-        return call.run(crossing.run, inner, (size, list(batched[1]), *args), given, carries)[0]
+        return call.run(discharge.run, inner, (size, list(batched[1]), *args), given, carries)[0]
 
-    if not crossing.channels:
+    if not discharge.rules:
         wrapped.fun = like(custom.fun, lambda *args: pure([], args))
         return jax_call(wrapped, *args)
     wrapped.fun, wrapped.vmap_rule = pure, pure_rule
