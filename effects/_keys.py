@@ -15,7 +15,7 @@ from _jax_effects.core.errors import refusal
 from _jax_effects.core.lanes import Lanes
 from _jax_effects.core.requests import perform
 from _jax_effects.discharge.equations import Equation
-from _jax_effects.discharge.rules import BodyRun, DischargeContext, DischargeRule, Runs, discharge_rule_for
+from _jax_effects.discharge.rules import BodyRun, DischargeContext, DischargeRule, Runs, discharge_rules
 
 from ._state.declarations import declare, is_initializing
 from ._state.locating import locate
@@ -119,11 +119,11 @@ class Advance(Set):
     """The write of a draw. Nothing depends on it but that later keys differ."""
 
 
-discharge_rule_for.register(LaneNumber, DischargeRule.of)
+discharge_rules.register(LaneNumber, DischargeRule)
 
 
-@discharge_rule_for.register(Advance)
-def _stream_rule(request: Advance, equations: Sequence[Equation], ctx: DischargeContext) -> DischargeRule:
+@discharge_rules.register(Advance)
+def _stream_rule(equations: Sequence[Equation], ctx: DischargeContext) -> DischargeRule:
     reseeds = any(equation.request.mutates and not isinstance(equation.request, Advance) for equation in equations)
     return SlotRule(equations, ctx) if ctx.once or reseeds else _Fork(equations, ctx)
 

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from _jax_effects import compat
 from _jax_effects.core.errors import refusal
+from _jax_effects.core.traces import is_traced
 
 from .entries import MOST_COUNTED
 
@@ -27,7 +27,7 @@ class Log:
 
     def trim(self) -> Any:
         """Just the entries. Raises if some did not fit."""
-        if isinstance(self.count, compat.Tracer) or np.ndim(self.count):
+        if is_traced(self.count) or np.ndim(self.count):
             raise refusal(
                 f"The log '{self.name}' is traced or batched, so it has no one length to trim to. Use .values and "
                 ".count, or trim it outside jit and lane by lane."

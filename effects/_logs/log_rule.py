@@ -13,7 +13,7 @@ from _jax_effects.core.errors import refusal
 from _jax_effects.core.guards import only_in_rule
 from _jax_effects.core.requests import Request
 from _jax_effects.discharge.equations import Equation
-from _jax_effects.discharge.rules import BodyRun, DischargeContext, DischargeRule, Runs, discharge_rule_for
+from _jax_effects.discharge.rules import BodyRun, DischargeContext, DischargeRule, Runs, discharge_rules
 
 from . import entries
 from .entries import Entries
@@ -71,7 +71,7 @@ class _LogRule(DischargeRule):
             self.request.of(block)
 
 
-discharge_rule_for.register(Record, _LogRule.of)
+discharge_rules.register(Record, _LogRule)
 
 
 class _LogRun(BodyRun):

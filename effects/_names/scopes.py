@@ -1,6 +1,5 @@
 """Scopes, which prefix the names of slots and logs."""
 
-from collections.abc import Hashable
 from typing import Any
 
 from _jax_effects.core import context
@@ -9,19 +8,14 @@ from _jax_effects.core.context import Context
 from _jax_effects.core.errors import refusal
 
 PARAMS = "params/"
+#: Set by a scope whose name starts with "/". Its slots are shared by the `fx.vmap`s and `fx.scan`s around it.
+ABSOLUTE_SCOPE = context.Flag("absolute scope")
 
 
 class NameRoot(context.ContextItem):
     """A layer to whose scope the names of slots are relative."""
 
     root: str
-
-
-class AbsoluteScope(context.ContextItem):
-    """A scope whose name starts with "/". Its slots are shared by the `fx.vmap`s and `fx.scan`s around it."""
-
-    def cache_key(self, path: str) -> Hashable:
-        return AbsoluteScope
 
 
 def check_name(name: Any, kind: str) -> str:
@@ -46,7 +40,7 @@ def scope(name: str) -> Block:
     def derive(current: Context) -> Context:
         root = root_of(current)
         path = (root + name[1:] if name.startswith("/") else current.path + name) + "/"
-        inner = Context(path, current.items + (AbsoluteScope(),) * name.startswith("/"), current)
+        inner = Context(path, current.items + (ABSOLUTE_SCOPE,) * name.startswith("/"), current)
         # In both cases, two relative names can be one slot here and two slots in another scope.
         if name.startswith("/") or path.startswith(PARAMS, len(root)):
             inner.depend_on_scope_name()

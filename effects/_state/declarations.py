@@ -14,10 +14,11 @@ from _jax_effects.compat import Aval, Jaxpr, Values
 from _jax_effects.core import traces
 from _jax_effects.core.errors import EffectError, refusal
 from _jax_effects.core.requests import perform
+from _jax_effects.core.traces import is_traced
 from _jax_effects.discharge.capture import close_over_reads
 from _jax_effects.discharge.dataflow import needed_for
 from _jax_effects.discharge.hoisting import HoistedRule, hoist
-from _jax_effects.discharge.rules import discharge_rule_for
+from _jax_effects.discharge.rules import discharge_rules
 from effects._values.conversion import as_leaves
 from effects._values.value_types import SlotType, checked_type_of, type_of
 
@@ -54,7 +55,7 @@ class Declare(SlotRequest, name="declare_state"):
         )
 
 
-discharge_rule_for.register(Declare, HoistedRule.of)
+discharge_rules.register(Declare, HoistedRule)
 
 
 class GrowingSlotTable(SlotTable):
@@ -151,14 +152,14 @@ def _given(value: Any, found: SlotType, place: SlotPlace) -> tuple[Initializer, 
 
 def _closing_over(make: Callable[..., Values], values: Values, random: bool) -> tuple[Initializer, Values]:
     """Only the tracers among `values` become operands, so constants need no hoisting."""
-    constants = [None if isinstance(value, compat.Tracer) else value for value in values]
+    constants = [None if is_traced(value) else value for value in values]
 
     def with_constants(key: Any, *operands: Any) -> Values:
         remaining = iter(operands)
         sources = [next(remaining) if value is None else value for value in constants]
         return _unshared(make(key, *sources), sources)
 
-    return Initializer(with_constants, random), [value for value in values if isinstance(value, compat.Tracer)]
+    return Initializer(with_constants, random), [value for value in values if is_traced(value)]
 
 
 def _unshared(leaves: Values, sources: Values) -> Values:

@@ -9,28 +9,26 @@ from _jax_effects import compat
 from _jax_effects.compat import Values
 from _jax_effects.core import traces
 from _jax_effects.core.errors import refusal
-from _jax_effects.core.requests import Address, Handler, Request, perform
+from _jax_effects.core.requests import Address, Request, perform
+from _jax_effects.discharge.capture import SubstituteReads
 from effects._names.patterns import Pattern, check_pattern
 
 from .calls import matching_places
 from .slot_requests import Add, Get, Set
 
 
-class _Differentiated(Handler):
-    """Answers reads with the values that carry tangents. Writing those instead would make the slots carries."""
+class _Differentiated(SubstituteReads):
+    """Answers reads with the values that carry tangents, until the function itself changes the slot.
 
-    def __init__(self, values: dict[Address, Values]) -> None:
-        self.values = values
+    Writing those values to the slots would be simpler, but would turn each parameter into a carry of every loop.
+    """
 
     def answer(self, request: Request, args: Values) -> Values:
-        if request.address in self.values:
-            if isinstance(request, Get):
-                return self.values[request.address]
+        if self.handles(request):
+            values = self.values.pop(request.address)
             if isinstance(request, Add):
-                perform(Set(request.address, request.type), *self.values[request.address])
-            if request.mutates:
-                del self.values[request.address]
-        return perform(request, *args)
+                perform(Set(request.address, request.type), *values)
+        return super().answer(request, args)
 
     def handles(self, request: Request) -> bool:
         return request.mutates and request.address in self.values

@@ -18,6 +18,7 @@ from _jax_effects.core import context, traces
 from _jax_effects.core.errors import refusal
 from _jax_effects.core.lanes import NamedLanes
 from _jax_effects.core.requests import Handler, Request, perform
+from _jax_effects.core.traces import is_traced
 from _jax_effects.discharge.dataflow import needed_for
 
 from .declarations import Declare, GrowingSlotTable
@@ -183,12 +184,12 @@ def _same_value(first: Callable[[Any], Values], second: Callable[[Any], Values],
         return True
     with compat.under_trace(compat.eval_trace):
         any_key = None if key is None else jax.random.key(0, impl=jax.random.key_impl(key))
-        is_concrete = not any(map(traces.is_traced, [*a.consts, *b.consts]))
+        is_concrete = not any(map(is_traced, [*a.consts, *b.consts]))
         return is_concrete and all(map(_equal, first(any_key), second(any_key)))
 
 
 def _equal(a: Any, b: Any) -> bool:
-    if a is b or traces.is_traced(a) or traces.is_traced(b):
+    if a is b or is_traced(a) or is_traced(b):
         return a is b
     return np.array_equal(*(jax.random.key_data(x) if compat.is_key(x) else x for x in (a, b)), equal_nan=True)
 

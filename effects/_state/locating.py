@@ -8,7 +8,7 @@ from _jax_effects.core import context
 from _jax_effects.core.errors import refusal
 from _jax_effects.core.requests import Address
 from effects._names.patterns import Pattern, matches
-from effects._names.scopes import PARAMS, AbsoluteScope, relative_to, root_of
+from effects._names.scopes import ABSOLUTE_SCOPE, PARAMS, relative_to, root_of
 from effects._values.value_types import SlotType
 
 from .slots import RNG, SlotTable
@@ -81,7 +81,7 @@ def locate(name: str, prefix: str = "", *, full: bool = False) -> SlotPlace:
     around: list[StackedCall] = []
     is_absolute, skips_stack = rooted, False
     for item in reversed(current.items):
-        if isinstance(item, AbsoluteScope):
+        if item is ABSOLUTE_SCOPE:
             is_absolute |= not full
         elif isinstance(item, StackedCall) and is_absolute:
             skips_stack = True

@@ -44,7 +44,7 @@ class ReadCopies(Copies):
             self.is_open = False
             requests.local.listeners.discard(self)
             lost, self.of = self.edited(self.of), {}
-            if any(traces.level(copy.trace) is not traces.level(compat.current_trace()) for copy in lost):
+            if any(traces.level(copy.trace) is not traces.current_level() for copy in lost):
                 jax.clear_caches()  # or the next call would reuse the body's trace, and miss the edit
         if lost:
             raise lost[0].refusal("set_state")

@@ -13,14 +13,7 @@ from _jax_effects.core import traces
 from _jax_effects.core.guards import only_in_rule
 from _jax_effects.core.requests import Request
 from _jax_effects.discharge.equations import Equation
-from _jax_effects.discharge.rules import (
-    AssertionRule,
-    BodyRun,
-    DischargeContext,
-    DischargeRule,
-    Runs,
-    discharge_rule_for,
-)
+from _jax_effects.discharge.rules import AssertionRule, BodyRun, DischargeContext, DischargeRule, Runs, discharge_rules
 from effects._values.placement import sharded_like
 
 from .slot_requests import Add, Get, ReadsOwnSum, Set, Shared, SlotRequest
@@ -166,5 +159,5 @@ class _SlotRun(BodyRun):
         return (None, packed) if self.rule.ctx.once else (packed, None)
 
 
-discharge_rule_for.register(SlotRequest, SlotRule.of)
-discharge_rule_for.register(ReadsOwnSum, AssertionRule.of)
+discharge_rules.register(SlotRequest, SlotRule)
+discharge_rules.register(ReadsOwnSum, AssertionRule)

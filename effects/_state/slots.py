@@ -2,14 +2,13 @@
 
 import bisect
 import difflib
-import threading
-import weakref
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 
 from _jax_effects.core import context
+from _jax_effects.core.context import token_of
 from _jax_effects.core.errors import EffectError, refusal
 from effects._names.patterns import Pattern, matches
 from effects._names.scopes import PARAMS, NameRoot, relative_to
@@ -18,22 +17,6 @@ from effects._values.value_types import SlotType, not_arrays, type_of
 from .read_copies import ReadCopies
 
 RNG = "rng"
-
-
-class _Token:
-    """Stands for a large value in cache keys: equal values have the same token."""
-
-    def __init__(self) -> None:
-        self.views: dict[str, _Token] = {}
-
-
-_tokens: weakref.WeakValueDictionary[Hashable, _Token] = weakref.WeakValueDictionary()
-_tokens_lock = threading.RLock()
-
-
-def _token(value: Hashable) -> _Token:
-    with _tokens_lock:
-        return _tokens.setdefault(value, _Token())
 
 
 class Options(NamedTuple):
@@ -53,7 +36,7 @@ class SlotTable(NameRoot):
         #: The mesh axes along which each shard has its own copy of the state.
         self.independent = frozenset(jax.sharding.get_abstract_mesh().manual_axes).difference(self.axis_names or ())
         self.names = sorted(types)
-        self.token: Any = token or _token((tuple(self.names), tuple(map(types.get, self.names))))
+        self.token: Any = token or token_of((tuple(self.names), tuple(map(types.get, self.names))))
         self.owner = (sum(isinstance(item, SlotTable) for item in current.items), self.token)
         #: Entries that are no slots, kept to explain why if they are touched.
         self.others: dict[str, Any] = {}
@@ -76,10 +59,10 @@ class SlotTable(NameRoot):
         scope = path[len(self.root) :]
         if self.only is not None or not scope:
             return self.token, self.root, self.independent, self.only, scope
-        if scope not in self.token.views:
+        if scope not in self.token.parts:
             visible = [name for prefix in (scope, PARAMS + scope) for name in self._starting_with(prefix)]
-            self.token.views[scope] = _token(tuple((relative_to(scope, name), self.types[name]) for name in visible))
-        return self.token, self.root, self.independent, self.token.views[scope]
+            self.token.parts[scope] = token_of(tuple((relative_to(scope, name), self.types[name]) for name in visible))
+        return self.token, self.root, self.independent, self.token.parts[scope]
 
     def _starting_with(self, prefix: str) -> list[str]:
         after = prefix[:-1] + chr(ord(prefix[-1]) + 1)

@@ -11,6 +11,7 @@ from _jax_effects import compat
 from _jax_effects.caching import staleness
 from _jax_effects.core import traces
 from _jax_effects.core.errors import refusal
+from _jax_effects.core.traces import is_traced
 from effects._names.patterns import as_dict
 from effects._state.stateful import with_state
 from effects._values.conversion import as_leaves
@@ -18,6 +19,7 @@ from effects._values.edits import Copies
 from effects._values.value_types import checked_type_of, type_of
 
 from .owned_arrays import OwnedArrays
+from .stages import StepStage
 from .steps import LARGE, Key, Layout, Plan, Replan, Step, keys_of
 
 #: No slot has this name, so it can stand for the set of names.
@@ -57,7 +59,7 @@ class Store(MutableMapping[str, Any]):
         def run(*args: Any, **kwargs: Any) -> Any:
             return self._with_plan(step, self._run, args, kwargs)
 
-        def lower(*args: Any, **kwargs: Any) -> _LoweredStep:
+        def lower(*args: Any, **kwargs: Any) -> StepStage:
             return self._with_plan(step, functools.partial(self._lower, step), args, kwargs)
 
         vars(run)["lower"] = lower
@@ -121,7 +123,7 @@ class Store(MutableMapping[str, Any]):
         self.update({name: value for name, value in new.items() if value is not old[name]})
         return out
 
-    def _lower(self, step: Step, plan: Plan, args: Any, kwargs: dict[str, Any]) -> "_LoweredStep":
+    def _lower(self, step: Step, plan: Plan, args: Any, kwargs: dict[str, Any]) -> StepStage:
         layout, arrays = self._layout, self._arrays.of
 
         def run(compiled: Any, _: Plan, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -130,7 +132,7 @@ class Store(MutableMapping[str, Any]):
             return self._run(plan._replace(call=compiled), args, kwargs)
 
         lowered = plan.call.lower(plan.get_written(arrays), plan.get_read(arrays), *args, **kwargs)
-        return _LoweredStep(
+        return StepStage(
             lowered, lambda compiled, *call: self._with_plan(step, functools.partial(run, compiled), *call)
         )
 
@@ -178,7 +180,7 @@ class Store(MutableMapping[str, Any]):
     def __setitem__(self, name: str, value: Any) -> None:
         name = str.__str__(*as_dict({name: value}))
         kind = checked_type_of(value, f"'{name}'")
-        if any(isinstance(leaf, compat.Tracer) for leaf in jax.tree.leaves(value)) and not self._is_traced:
+        if any(is_traced(leaf) for leaf in jax.tree.leaves(value)) and not self._is_traced:
             raise refusal(f"A traced value cannot be stored as '{name}'. Inside a step, use set_state.")
         self._check_writable(name)
         with compat.under_trace(compat.eval_trace):
@@ -242,32 +244,6 @@ class Store(MutableMapping[str, Any]):
         with self._lock:
             values = {name: self._peek(name) for name in self._slots}
         return "Store({" + ", ".join(f"{n!r}: {type_of(value) or repr(value)}" for n, value in values.items()) + "})"
-
-
-class _LoweredStep:
-    """A step's `jax.stages.Lowered`. What it compiles to is a step too."""
-
-    def __init__(self, lowered: Any, run: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
-        self._lowered, self._run = lowered, run
-
-    def compile(self, *args: Any, **options: Any) -> "_CompiledStep":
-        return _CompiledStep(self._lowered.compile(*args, **options), self._run)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._lowered, name)
-
-
-class _CompiledStep:
-    """A step's `jax.stages.Compiled`."""
-
-    def __init__(self, compiled: Any, run: Callable[[Any, Any, dict[str, Any]], Any]) -> None:
-        self._compiled, self._run = compiled, run
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._run(self._compiled, args, kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._compiled, name)
 
 
 def _as_array(leaf: Any, name: str) -> Any:

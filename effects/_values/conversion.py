@@ -10,6 +10,7 @@ import numpy as np
 from _jax_effects import compat
 from _jax_effects.compat import Aval
 from _jax_effects.core.errors import refusal
+from _jax_effects.core.traces import is_traced
 
 from .value_types import LEAF, SlotType, checked_type_of, does_not_fit
 
@@ -55,7 +56,7 @@ def _converted(leaf: Any, aval: Aval, dtype: Any, name: object, adding: bool) ->
         0 <= _kind(source) <= _kind(aval.dtype) if weak else adding and _promotes(source, aval.dtype)
     ):
         return None
-    if isinstance(leaf, compat.Tracer):
+    if is_traced(leaf):
         if weak and _kind(source) == _kind(aval.dtype) == 1 and not np.can_cast(source, aval.dtype):
             raise refusal(
                 f"A traced Python integer may not fit the {aval.dtype} of {name}. Convert it with .astype, or make "

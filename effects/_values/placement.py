@@ -7,6 +7,7 @@ import jax
 
 from _jax_effects import compat
 from _jax_effects.compat import Aval
+from _jax_effects.core.traces import is_traced
 
 from .value_types import SlotType
 
@@ -24,7 +25,7 @@ def sharded_like(leaves: Sequence[Any], wanted: SlotType) -> list[Any]:
 
 
 def _is_eager_without_mesh(leaf: Any) -> bool:
-    return not isinstance(leaf, compat.Tracer) and jax.sharding.get_abstract_mesh().empty
+    return not is_traced(leaf) and jax.sharding.get_abstract_mesh().empty
 
 
 def _is_sharded(array: jax.Array) -> bool:
@@ -37,7 +38,7 @@ def placed_like(leaves: Sequence[Any], original: Any) -> Sequence[Any]:
         return leaves
     return [
         jax.device_put(new, old.sharding)
-        if isinstance(old, jax.Array) and not isinstance(old, compat.Tracer) and _is_sharded(old)
+        if isinstance(old, jax.Array) and not is_traced(old) and _is_sharded(old)
         else new
         for new, old in zip(leaves, jax.tree.leaves(original), strict=True)
     ]

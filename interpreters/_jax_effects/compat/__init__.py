@@ -5,6 +5,7 @@ from .versions import *
 try:
     from .aliases import *
     from .avals import *
+    from .constructs import *
     from .custom import *
     from .jaxprs import *
     from .jit import *

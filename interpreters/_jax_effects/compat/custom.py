@@ -10,13 +10,23 @@ import jax
 from jax._src import linear_util as lu
 from jax._src.api_util import resolve_kwargs as resolve_kwargs
 
+from .aliases import Function, Params
 from .jit import is_array_library
 
 
 @lu.transformation2
-def around_rule(rule: Callable[..., Any], run: Callable[..., Any], *args: Any) -> Any:
-    """Called with a flat custom rule and `run`: the rule, with each call made by `run(call)`."""
+def _around_rule(rule: Function, run: Function, *args: Any) -> Any:
     return run(functools.partial(rule, *args))
+
+
+def around_rules(params: Params, run: Function) -> Params:
+    """The parameters of a custom function's primitive, with each call of a derivative rule made as `run(call)`."""
+    fun, *rules = params["subfuns"]
+    return params | {"subfuns": (fun, *(_around_rule(rule, run) for rule in rules))}
+
+
+def is_custom_vjp(params: Params) -> bool:
+    return "out_trees" in params
 
 
 def is_plain_custom_function(custom: Any) -> bool:

@@ -12,12 +12,12 @@ from jax._src import linear_util as lu
 from jax._src.interpreters import partial_eval as pe
 from jax._src.state.types import AccumEffect, WriteEffect
 
-from .aliases import Aval, Eqn, Jaxpr, untyped_core
+from .aliases import Aval, Eqn, Function, Jaxpr, untyped_core
 
 ClosedJaxpr: Any = untyped_core.ClosedJaxpr if jax.__version_info__ < (0, 11) else core.Jaxpr
 Var: Any = core.Var
 JAXPR_TYPES: tuple[Any, ...] = (core.Jaxpr, ClosedJaxpr)
-cached_per_jaxpr: Callable[..., Any] = util.weakref_lru_cache
+cached_per_jaxpr: Function = util.weakref_lru_cache
 
 
 def trace_flat(fun: Callable[..., Sequence[Any]], avals: Sequence[Aval]) -> Jaxpr:

@@ -10,7 +10,7 @@ from jax._src import (
 )
 from jax._src.interpreters import partial_eval as pe
 
-from .aliases import Jaxpr
+from .aliases import Function, Jaxpr
 from .patch_points import TRACE_BODIES
 
 UNSPECIFIED = named_sharding.UNSPECIFIED
@@ -59,7 +59,7 @@ def evict_traces(functions: Sequence[Any]) -> None:
     pjit._cpp_pjit_cache_explicit_attributes.clear()
 
 
-def redirect_calls(compiled: Any, call: Callable[..., Any]) -> None:
+def redirect_calls(compiled: Any, call: Function) -> None:
     compiled._call = call
 
 

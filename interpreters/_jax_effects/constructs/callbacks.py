@@ -10,7 +10,8 @@ from typing import Any
 from _jax_effects import compat
 from _jax_effects.compat import Function
 from _jax_effects.core import context, requests
-from _jax_effects.core.guards import NoEffects
+from _jax_effects.core.guards import no_effects
+from _jax_effects.core.requests import RECOMPUTING
 
 from .custom.call import CustomCall
 
@@ -25,7 +26,7 @@ class _Callback:
     def __init__(self, fun: Function) -> None:
         self.fun, self.context = fun, context.current()
         self.context.depend_on_scope_name()
-        self.key = fun, self.context.path, self.context.cache_key
+        self.key = fun, self.context.path, self.context.token
         functools.update_wrapper(self, fun, updated=())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -73,7 +74,7 @@ def call_hijax(original: Function, primitive: Any, /, *args: Any) -> Any:
     reason = f"a rule of the hijax primitive {type(primitive).__name__}. Pass values in and out as usual."
 
     def run(rule: Function, *args: Any) -> Any:
-        return call.for_later_rule().run(NoEffects(reason).run, rule, *args)
+        return call.for_later_rule().run(no_effects(reason).run, rule, *args)
 
     for name in (name for name in compat.HIJAX_RULES if hasattr(type(primitive), name)):
         vars(twin)[name] = functools.partial(run, getattr(type(primitive), name), twin)
@@ -85,5 +86,5 @@ def transpose_rule(original: Function, /, primitive: Any) -> Function:
     rule = original(primitive)
     if requests.local.handler is None or not compat.is_foreign(primitive):
         return rule
-    guard = NoEffects(f"the transpose rule of '{primitive.name}'. Pass values in and out as usual.")
-    return functools.partial(context.current().within(requests.Recomputing()).run, guard.run, rule)
+    guard = no_effects(f"the transpose rule of '{primitive.name}'. Pass values in and out as usual.")
+    return functools.partial(context.current().within(RECOMPUTING).run, guard.run, rule)

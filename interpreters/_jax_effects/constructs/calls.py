@@ -18,7 +18,7 @@ def discharge_call(
     primitive: Any, args: Values, params: Params, bind: Callable[[Jaxpr, Values, Params], Values]
 ) -> Values:
     """A body that runs once. `bind` gets it with further inputs and outputs after its own."""
-    body = params["jaxpr"]
+    (body,) = compat.bodies_in(params)
     if hoisted_in(body):
         return compat.evaluate(body, *args)
 
@@ -27,22 +27,6 @@ def discharge_call(
         return jax.tree.unflatten(out_tree, bind(pure, jax.tree.leaves(inputs), params))
 
     return bind_pure(discharge_of([body], ONCE), args, rebuild, body, construct_key(primitive, params, body))
-
-
-def bind_pure_jit(body: Jaxpr, args: Values, params: Params) -> Values:
-    def padded(name: str, count: int, filler: Any) -> tuple[Any, ...]:
-        return params[name] + (filler,) * (count - len(params[name]))
-
-    inputs, outputs = len(args), len(body.out_avals)
-    changes = {
-        "jaxpr": body,
-        "in_shardings": padded("in_shardings", inputs, compat.UNSPECIFIED),
-        "in_layouts": padded("in_layouts", inputs, None),
-        "donated_invars": padded("donated_invars", inputs, False),
-        "out_shardings": padded("out_shardings", outputs, compat.UNSPECIFIED),
-        "out_layouts": padded("out_layouts", outputs, None),
-    }
-    return compat.jit_p.bind(*args, **params | changes)
 
 
 def inline_call(primitive: Any, args: Values, params: Params) -> Values:

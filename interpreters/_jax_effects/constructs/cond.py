@@ -13,7 +13,7 @@ from _jax_effects.discharge.rules import Discharge, DischargeContext, Runs
 
 
 def discharge_cond(primitive: Any, args: Values, params: Params) -> Values:
-    branches = params["branches"]
+    branches = compat.bodies_in(params)
     hoist_branches(branches, args[1:])
 
     def rebuild(discharge: Discharge, args: Values, given: Values, carries: Values) -> Any:

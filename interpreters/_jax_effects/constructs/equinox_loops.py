@@ -15,12 +15,12 @@ import jax.numpy as jnp
 from _jax_effects import compat
 from _jax_effects.compat import Function, Jaxpr, Values
 from _jax_effects.core import context, requests, traces
-from _jax_effects.discharge.equations import equations_in
-from _jax_effects.discharge.hoisting import hoist
+from _jax_effects.discharge.hoisting import changed_by, hoist
 from _jax_effects.discharge.rebuilding import discharge_of, sealed
 from _jax_effects.discharge.rules import Discharge, DischargeContext, Runs
 
 from .custom.limits import RuleLimits
+from .while_loop import pure_while_loop, while_context
 
 
 class _Traced:
@@ -98,30 +98,12 @@ def while_loop(original: Function, /, cond_fun: Function, body_fun: Function, in
     if not any(compat.EFFECT in jaxpr.effects for jaxpr in jaxprs):
         return original(test, body, init_val, **options)
 
-    # Equinox evaluates the test twice for each step, so one that changes something moves into the body.
-    test_mutates = any(equation.request.mutates for equation in equations_in(jaxprs[1:]))
-    verdict = test(jax.tree.map(jnp.array, init_val)) if test_mutates else None
-    discharge = discharge_of(
-        jaxprs, DischargeContext(Runs.REPEATEDLY, diverges=compat.varying_axes(jaxprs[1].out_avals[0]))
+    verdict = test(jax.tree.map(jnp.array, init_val)) if changed_by(jaxprs[1:]) else None
+    discharge = discharge_of(jaxprs, while_context(jaxprs[1]))
+    loop = functools.partial(original, **options | {"buffers": _within_carry(options.get("buffers"))})
+    return _discharge(
+        discharge, jaxprs, functools.partial(pure_while_loop, loop, test, body, init_val, verdict, discharge)
     )
-
-    def advance(value: Any) -> tuple[Any, Any]:
-        value = body(value)
-        return value, test(value) if test_mutates else None
-
-    def loop(given: Values, carries: Values) -> Any:
-        def goes_on(carry: Any) -> Any:
-            return carry[1] if test_mutates else discharge.run(test, carry[:1], given, carry[2])[0]
-
-        def step(carry: Any) -> Any:
-            (value, verdict), carries, _ = discharge.run(advance, carry[:1], given, carry[2])
-            return value, verdict, carries
-
-        buffers = _within_carry(options.get("buffers"))
-        value, _, last = original(goes_on, step, (init_val, verdict, carries), **options | {"buffers": buffers})
-        return value, last, [None] * len(last)
-
-    return _discharge(discharge, jaxprs, loop)
 
 
 def _runs_in_python() -> bool:

@@ -15,26 +15,24 @@ from _jax_effects.discharge.rules import Discharge
 
 def discharge_linear_solve(primitive: Any, args: Values, params: Params) -> Values:
     """JAX decides how often each of the four functions runs, so they may only read."""
-    jaxprs, lengths = params["jaxprs"], params["const_lengths"]
-    refuse_mutations(primitive.name, compat.bodies_in(params))
-    starts = [sum(lengths[:index]) for index in range(len(lengths) + 1)]
-    for body, begin, end in zip(jaxprs, starts, starts[1:], strict=False):
+    bodies = compat.bodies_in(params)
+    refuse_mutations(primitive.name, bodies)
+    functions, rhs = compat.linear_solve_parts(params, args)
+    for body, consts in functions:
         if body is not None:
-            hoist(body, [*args[begin:end]] + [None] * (len(args) - starts[-1]))
+            hoist(body, consts + [None] * len(rhs))
 
     def rebuild(discharge: Discharge, args: Values, given: Values, carries: Values) -> Any:
-        reads, bodies, operands = jax.tree.leaves(given), [], []
-        for body, begin, end in zip(jaxprs, starts, starts[1:], strict=False):
+        functions, rhs = compat.linear_solve_parts(params, args)
 
-            def pure(given: Values, *inputs: Any, body: Jaxpr = body) -> Values:
+        def with_reads(body: Jaxpr, consts: list[Any]) -> tuple[Jaxpr, list[Any]]:
+            def pure(given: Values, *inputs: Any) -> Values:
                 return discharge.run(as_function(body), inputs, given, carries)[0]
 
-            bodies.append(body and traces.trace_call(pure, [given, *args[begin:end], *args[starts[-1] :]])[0])
-            operands.append([*reads, *args[begin:end]] if body else [])
-        changes = {"jaxprs": type(jaxprs)(*bodies), "const_lengths": type(lengths)(*map(len, operands))}
-        consts = [value for group in operands for value in group]
-        nothing_written = discharge.run(list, (), given, carries)[1:]
-        return primitive.bind(*consts, *args[starts[-1] :], **params | changes), *nothing_written
+            return traces.trace_call(pure, [given, *consts, *rhs])[0], jax.tree.leaves(given) + consts
 
-    discharge = discharge_of(compat.bodies_in(params), ONCE)
-    return bind_pure(discharge, args, rebuild, jaxprs[0], construct_key(primitive, params, jaxprs[0]))
+        functions = [(None, []) if body is None else with_reads(body, consts) for body, consts in functions]
+        nothing_written = discharge.run(list, (), given, carries)[1:]
+        return compat.bind_linear_solve(primitive, params, functions, rhs), *nothing_written
+
+    return bind_pure(discharge_of(bodies, ONCE), args, rebuild, bodies[0], construct_key(primitive, params, bodies[0]))

@@ -29,9 +29,8 @@ class PerStepHandler(Handler):
 
 
 def discharge_scan(primitive: Any, args: Values, params: Params) -> Values:
-    body, length, reverse = params["jaxpr"], params["length"], params["reverse"]
-    start, count = compat.scan_operand_counts(params)
-    consts, init, xs = args[:start], args[start : start + count], args[start + count :]
+    body, consts, init, xs, length, reverse, unroll = compat.scan_parts(params, args)
+    count = len(init)
     handler = requests.local.handler
     steps = handler if isinstance(handler, PerStepHandler) and handler.trace is compat.current_trace() else None
     if steps and hoisted_in(body):
@@ -54,13 +53,13 @@ def discharge_scan(primitive: Any, args: Values, params: Params) -> Values:
             (outs, *own_outputs), carries, outputs = shared.run(own.run, call, given, carry[1])
             return (outs[:count], carries), (outs[count:], own_outputs, outputs)
 
-        scanned = lax.scan(step, (init, carries), (xs, own_inputs), length, reverse, params["unroll"])
+        scanned = lax.scan(step, (init, carries), (xs, own_inputs), length, reverse, unroll)
         (last, carries), (ys, own_outputs, outputs) = scanned
         return ([*last, *ys], own_outputs), carries, outputs
 
     own_inputs = steps.over_steps(own.enter) if steps and own.rules else own.enter()
     key = construct_key(primitive, params, body), tuple(is_own)
-    results, own_outputs = bind_pure(shared, [consts, list(init), xs, own_inputs], rebuild, body, key)
+    results, own_outputs = bind_pure(shared, [consts, init, xs, own_inputs], rebuild, body, key)
     if steps and own.rules:
         steps.over_steps(own.leave, *own_outputs)
     return results

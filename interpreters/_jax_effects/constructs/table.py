@@ -9,7 +9,7 @@ from _jax_effects.compat import Params, Values
 from _jax_effects.core.guards import unsupported
 from _jax_effects.discharge.equations import first_request
 
-from .calls import bind_pure_jit, discharge_call, inline_call
+from .calls import discharge_call, inline_call
 from .cond import discharge_cond
 from .linear_solve import discharge_linear_solve
 from .scan import discharge_scan
@@ -24,7 +24,7 @@ def bind_with_effects(primitive: Any, args: Values, params: Params) -> Values:
 
 
 RULES: dict[str, Callable[[Any, Values, Params], Values]] = {
-    "jit": functools.partial(discharge_call, bind=bind_pure_jit),
+    "jit": functools.partial(discharge_call, bind=compat.bind_jit_with),
     "remat2": functools.partial(discharge_call, bind=compat.bind_checkpoint),
     "scan": discharge_scan,
     "while": discharge_while,

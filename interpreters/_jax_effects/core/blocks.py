@@ -7,6 +7,8 @@ import types
 from collections.abc import AsyncIterator, Callable, Generator
 from typing import Any, ParamSpec, TypeVar, cast
 
+from _jax_effects.compat import Function
+
 from . import context, traces
 from .context import Context, OpenBlock
 
@@ -69,7 +71,7 @@ class Block:
 
 
 @types.coroutine
-def _drive(run: Callable[..., Any], source: Any) -> Any:
+def _drive(run: Function, source: Any) -> Any:
     """`yield from source`, where each stretch between two suspensions is called through `run`."""
     resume, value = source.send, None
     while True:

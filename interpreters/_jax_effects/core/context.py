@@ -3,6 +3,7 @@
 A context holds no tracers, so a custom rule may keep one and run under it later.
 """
 
+import dataclasses
 import threading
 import types
 import weakref
@@ -33,7 +34,7 @@ class ContextItem:
 
     def cache_key(self, path: str) -> Hashable:
         """All that code in the scope `path` can learn from this layer. Equal views share traces."""
-        raise NotImplementedError
+        return self
 
     def lives_with(self) -> Sequence[Any]:
         """Objects without any of which this layer's view can never come up again."""
@@ -43,23 +44,39 @@ class ContextItem:
         """Sees each jaxpr that `jit`, `eval_shape` or `make_jaxpr` traces under this layer."""
 
 
-class _View:
-    """Stands for all contexts that look the same from inside, whatever their scopes are called."""
+@dataclasses.dataclass(frozen=True)
+class Flag(ContextItem):
+    """An item that only says where the code is running."""
 
-    __slots__ = ("__weakref__", "depends_on_name")
+    name: Hashable
+
+    def is_set(self) -> bool:
+        return self in items()
+
+
+class Token:
+    """Stands for a large value in a cache key, and is quick to hash. Equal values have the same token."""
 
     def __init__(self) -> None:
+        #: For a context's token: whether a trace made under it depends on the name of the scope.
         self.depends_on_name = False
+        #: Tokens of parts of the value, which live as long as this one.
+        self.parts: dict[Hashable, Token] = {}
 
 
-_views: weakref.WeakValueDictionary[Hashable, _View] = weakref.WeakValueDictionary()
-_views_lock = threading.RLock()
+_tokens: weakref.WeakValueDictionary[Hashable, Token] = weakref.WeakValueDictionary()
+_tokens_lock = threading.RLock()
+
+
+def token_of(value: Hashable) -> Token:
+    with _tokens_lock:
+        return _tokens.get(value) or _tokens.setdefault(value, Token())
 
 
 class Context:
     """A scope path such as `"a/b/"`, and the enclosing layers, outermost first."""
 
-    __slots__ = ("depth", "held", "items", "level", "parent", "path", "cache_key")
+    __slots__ = ("depth", "held", "items", "level", "parent", "path", "token")
 
     def __init__(self, path: str, items: tuple[ContextItem, ...], parent: "Context | None") -> None:
         self.path, self.items, self.parent = path, items, parent
@@ -67,11 +84,9 @@ class Context:
         self.held: tuple[OpenBlock, ...] = parent.held if parent else ()
         # The depth keeps a scope from sharing traces with its own ancestors, which a pin cannot reach.
         self.depth = 0 if parent is None else parent.depth + (path != parent.path)
-        self.level = weakref.ref(traces.level(compat.current_trace()) or compat.eval_trace)
-        looks = (self.depth, *(item.cache_key(path) for item in items))
-        with _views_lock:
-            self.cache_key = _views.setdefault(looks, _View())
-        if self.cache_key.depends_on_name:
+        self.level = weakref.ref(traces.current_level() or compat.eval_trace)
+        self.token = token_of((self.depth, *(item.cache_key(path) for item in items)))
+        if self.token.depends_on_name:
             self.depend_on_scope_name()
 
     @property
@@ -85,14 +100,14 @@ class Context:
         """Records that a trace depends on the scope's name, so that other scopes stop reusing it."""
         context = self
         while context is not None:
-            context.cache_key.depends_on_name = True
+            context.token.depends_on_name = True
             context = context.parent
 
     def key(self) -> Hashable:
         if not (self.path or self.held):
-            return self.cache_key if self.items else None
+            return self.token if self.items else None
         # A pin takes effect at the next scope entry, so a shared key must not be live in two threads.
-        return self.cache_key, self.path if self.cache_key.depends_on_name else threading.get_ident(), bool(self.held)
+        return self.token, self.path if self.token.depends_on_name else threading.get_ident(), bool(self.held)
 
     def path_at_start_of(self, trace: compat.Trace) -> str:
         """The scope in which `trace` began to stage its function."""

@@ -1,5 +1,6 @@
 """Handlers that refuse requests from code whose place in the program's order JAX has lost."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -13,48 +14,48 @@ from .requests import Handler, Request, perform
 T = TypeVar("T")
 
 
-class NoMutations(Handler):
-    """Around code in which a change could not be placed in the program's order."""
+class Guard(Handler):
+    """Refuses the requests for which `refuses` is true, with `error(request)`, and passes on the others."""
 
     sees_nested_traces = True
 
-    def __init__(self, reason: str) -> None:
-        self.reason = reason
+    def __init__(self, refuses: Callable[[Request], Any], error: Callable[[Request], EffectError]) -> None:
+        self.refuses, self.error = refuses, error
 
     def run(self, fun: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-        # With no handler at all, the hooks stay off, and any request is refused anyway.
+        # With no handler around it, every request is refused anyway. A guard would only turn the patches on.
         return fun(*args, **kwargs) if requests.local.handler is None else super().run(fun, *args, **kwargs)
 
     def answer(self, request: Request, args: Values) -> Values:
-        if request.mutates:
-            raise refusal(f"The effect on {request} is in {self.reason}")
-        return perform(request, *args)
+        if not self.refuses(request):
+            return perform(request, *args)
+        if request.is_assertion:
+            return ()  # it was made when the code was first traced
+        raise self.error(request)
 
 
-class NoEffects(NoMutations):
-    """Around code that cannot be given what it reads, either."""
-
-    def answer(self, request: Request, args: Values) -> Values:
-        if request.matters_later:
-            raise refusal(f"The effect on {request} is in {self.reason}")
-        return ()
+def no_mutations(where: str) -> Guard:
+    """For code in which a change would have no place in the program's order. `where` ends the error message."""
+    return Guard(lambda request: request.mutates, functools.partial(_effect_in, where))
 
 
-class Opaque(Handler):
-    """Around code that runs beneath the enclosing transformations, such as the rules of another library's primitive."""
+def no_effects(where: str) -> Guard:
+    """For code that cannot be given what it reads, either."""
+    return Guard(lambda _: True, functools.partial(_effect_in, where))
 
-    sees_nested_traces = True
 
-    def __init__(self, primitive: str, trace: Trace) -> None:
-        self.primitive, self.levels = primitive, (traces.level(trace), compat.eval_trace)
+def beneath_transformations(construct: str, trace: Trace) -> Guard:
+    """For code that the transformations around it do not see, such as the rules of another library's primitive."""
+    levels = traces.level(trace), compat.eval_trace
+    # It may trace a function just to learn its shapes. If it keeps the equations, their lowering is refused.
+    return Guard(
+        lambda request: request.is_assertion or traces.current_level() in levels,
+        functools.partial(unsupported, construct),
+    )
 
-    def answer(self, request: Request, args: Values) -> Values:
-        if not request.matters_later:
-            return ()
-        # A rule may trace a function to learn its shapes. If it keeps the equations, their lowering refuses.
-        if traces.level(compat.current_trace()) in self.levels:
-            raise unsupported(self.primitive, request)
-        return perform(request, *args)
+
+def _effect_in(where: str, request: Request) -> EffectError:
+    return refusal(f"The effect on {request} is in {where}")
 
 
 def unsupported(construct: str, request: Request | None) -> EffectError:

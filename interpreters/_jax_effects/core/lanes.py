@@ -1,6 +1,5 @@
 """The lanes of a `vmap` and the shards of a `shard_map`, behind one interface."""
 
-import dataclasses
 from collections.abc import Hashable, Sequence
 from typing import Any, Protocol
 
@@ -81,14 +80,9 @@ class VmapLanes(Lanes):
         return self.scatter(first + indices)
 
 
-@dataclasses.dataclass(frozen=True)
-class CheckedByDataflow(context.ContextItem):
-    """Marks the body of a `shard_map(check_vma=False)` that is staged, so that its `assert_common`s get checked."""
-
-    axes: tuple[Hashable, ...]
-
-    def cache_key(self, path: str) -> Hashable:
-        return self
+def checked_by_dataflow(axis: Hashable) -> context.Flag:
+    """Set in the body of a `shard_map(check_vma=False)` that is staged, so that its `assert_common`s get checked."""
+    return context.Flag(("checked by dataflow", axis))
 
 
 class NeedsDataflow(EffectError):
@@ -119,16 +113,17 @@ class NamedLanes(Lanes):
             raise request.differs()
         if compat.checks_vma():
             return list(values)
-        if not self._is_checked_by_dataflow():
+        if not checked_by_dataflow(self.name).is_set():
             raise NeedsDataflow(self.name, request)
         return [assert_common_p.bind(value, axis=self.name, common_for=request) for value in values]
 
     def assume_common(self, values: Sequence[Any]) -> Sequence[Any]:
         """For the state that comes in. `pmap` gives each shard a copy, and cannot say that they are equal."""
-        return [assume_common_p.bind(v, axis=self.name) for v in values] if self._is_checked_by_dataflow() else values
-
-    def _is_checked_by_dataflow(self) -> bool:
-        return any(isinstance(item, CheckedByDataflow) and self.name in item.axes for item in context.items())
+        return (
+            [assume_common_p.bind(v, axis=self.name) for v in values]
+            if checked_by_dataflow(self.name).is_set()
+            else values
+        )
 
     def total(self, value: Any) -> Any:
         return lax.psum(value, self.name) if self.mesh_axes else _merge_p.bind(value, axis=self.name, common_for=None)

@@ -1,10 +1,9 @@
 """x"""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
-from _jax_effects.compat import Values
+from _jax_effects.compat import Function, Values
 
 from .lanes import Lanes
 from .requests import Handler, Request, merge_lanes, perform
@@ -23,7 +22,7 @@ class MergeLanes(Handler):
         return self.owner is None or request.address.owner == self.owner
 
 
-def merging_lanes(axes: Sequence[Lanes], fun: Callable[..., Any], owner: Hashable = None) -> Callable[..., Any]:
+def merging_lanes(axes: Sequence[Lanes], fun: Function, owner: Hashable = None) -> Function:
     """`fun` with its requests (to `owner`, if given) merged along `axes`, the outermost first."""
     for lanes in reversed(axes):
         fun = functools.partial(MergeLanes(lanes, owner).run, fun)

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self, TypeVar
 import jax
 
 from _jax_effects import compat
-from _jax_effects.compat import Aval, Trace, Values
+from _jax_effects.compat import Aval, Params, Trace, Values
 
 from . import context, meshes, partial_eval, traces
 from .errors import EffectError, check_options, refusal
@@ -51,7 +51,7 @@ class Request:
     #: Whether it must be made once, before any construct that contains it.
     hoisted: ClassVar[bool] = False
     #: False for a check that a rule, which JAX runs after the fact, need not repeat.
-    matters_later: ClassVar[bool] = True
+    is_assertion: ClassVar[bool] = False
     #: The function that handles it, for error messages.
     handled_by: ClassVar[str] = "with_state"
 
@@ -130,7 +130,7 @@ def _primitive(name: str) -> Any:
     primitive = compat.Primitive(name)
     primitive.multiple_results = True
 
-    def replay(trace: Trace, args: Values, _: Any, params: dict[str, Any]) -> Values:
+    def replay(trace: Trace, args: Values, _: Any, params: Params) -> Values:
         with compat.under_trace(trace):
             if "trial" in params:
                 params["trial"].check(params["request"].address)
@@ -152,17 +152,14 @@ def is_request(eqn: compat.Eqn) -> bool:
     return isinstance(eqn.params.get("request"), Request)
 
 
-class Recomputing(context.ContextItem):
-    """Marks code that evaluates a jaxpr only to get its values again. Its changes have already happened."""
-
-    def cache_key(self, path: str) -> Hashable:
-        return Recomputing
+#: Set while a jaxpr is evaluated only to get its values again. Its changes have already happened.
+RECOMPUTING = context.Flag("recomputing")
 
 
-def request_of(params: dict[str, Any]) -> Request | None:
+def request_of(params: Params) -> Request | None:
     """The request that a staged equation makes in the current scope."""
     request, relative = params["request"], params["relative"]
-    if request.mutates and any(isinstance(item, Recomputing) for item in context.items()):
+    if request.mutates and RECOMPUTING.is_set():
         return None
     return request if relative is None else request.in_current_scope(relative)
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from _jax_effects import compat
-from _jax_effects.compat import Aval, Jaxpr, Trace
+from _jax_effects.compat import Aval, Function, Jaxpr, Trace
 
 #: What JAX raises when traced Python asks for the value of an array.
 NEEDS_VALUES = (
@@ -31,6 +31,15 @@ def level(trace: Trace) -> Trace:
     return trace
 
 
+def current_level() -> Trace:
+    return level(compat.current_trace())
+
+
+def is_staging() -> bool:
+    """Whether operations now end up in a jaxpr, rather than run."""
+    return isinstance(current_level(), compat.StagingTrace)
+
+
 def ancestors(trace: Trace) -> Iterator[Trace]:
     """`trace` and all the traces that were open when it began."""
     while trace is not None:
@@ -48,7 +57,7 @@ def differentiating(trace: Trace) -> list[Trace]:
 
 def peel(value: Any) -> Iterator[Any]:
     """The tracers that wrap a value, outermost first."""
-    while isinstance(value, compat.Tracer):
+    while is_traced(value):
         yield value
         value = compat.unwrap(value)
 
@@ -69,7 +78,7 @@ def flat_types(args: Any) -> tuple[list[Any], Any, tuple[Aval, ...]]:
     return leaves, tree, tuple(map(jax.typeof, leaves))
 
 
-def trace_tree(fun: Callable[..., Any], tree: Any, avals: tuple[Aval, ...]) -> tuple[Jaxpr, Any]:
+def trace_tree(fun: Function, tree: Any, avals: tuple[Aval, ...]) -> tuple[Jaxpr, Any]:
     """Runs `fun` once on abstract arguments. Gives its closed jaxpr and the structure of its result."""
     out_trees = []
 
@@ -100,6 +109,6 @@ def is_traced(value: Any) -> bool:
     return isinstance(value, compat.Tracer)
 
 
-def trace_call(fun: Callable[..., Any], args: Sequence[Any]) -> tuple[Jaxpr, Any]:
+def trace_call(fun: Function, args: Sequence[Any]) -> tuple[Jaxpr, Any]:
     """`trace_tree` on the types of `args`."""
     return trace_tree(fun, *flat_types(tuple(args))[1:])

@@ -16,7 +16,7 @@ from _jax_effects.core.errors import refusal
 from _jax_effects.core.requests import Address, Handler, Request, perform
 
 from .equations import equations_in
-from .rules import AssertionRule, discharge_rule_for
+from .rules import AssertionRule, discharge_rules
 
 
 def _open_handlers() -> list[context.ContextItem]:
@@ -28,7 +28,7 @@ class _Snapshot:
 
     def __init__(self, addresses: set[Address]) -> None:
         self.addresses = addresses
-        self.level = weakref.ref(traces.level(compat.current_trace()))
+        self.level = weakref.ref(traces.current_level())
         self.items = _open_handlers()
         self.changed: Address | None = None
 
@@ -44,7 +44,7 @@ class Unchanged(Request, name="assert_unchanged"):
 
     snapshot: _Snapshot
 
-    matters_later = False
+    is_assertion = True
 
     def staged(self, trace: Trace, args: Values) -> Values:
         level = self.snapshot.level()
@@ -67,17 +67,19 @@ class Unchanged(Request, name="assert_unchanged"):
         return ()
 
 
-discharge_rule_for.register(Unchanged, AssertionRule.of)
+discharge_rules.register(Unchanged, AssertionRule)
 
 
-class _Captured(Handler):
-    def __init__(self, answers: dict[Address, Values]) -> None:
-        self.answers = answers
+class SubstituteReads(Handler):
+    """Answers the reads of some addresses with given values."""
+
+    def __init__(self, values: dict[Address, Values]) -> None:
+        self.values = values
 
     def answer(self, request: Request, args: Values) -> Values:
-        if request.address not in self.answers or not (request.is_read or request.hoisted):
+        if request.address not in self.values or not (request.is_read or request.hoisted):
             return perform(request, *args)
-        return () if request.hoisted else self.answers[request.address]
+        return () if request.hoisted else self.values[request.address]
 
 
 def close_over_reads(jaxpr: Jaxpr, *, guard: bool = True) -> Jaxpr:
@@ -97,9 +99,6 @@ def close_over_reads(jaxpr: Jaxpr, *, guard: bool = True) -> Jaxpr:
         if guard:
             check = Unchanged(dataclasses.replace(next(iter(answers)), path=None, stacks=()), snapshot)
             compat.stage(compat.current_trace(), check.primitive, (), (), {"request": check, "relative": None}, False)
-        return _Captured(answers).run(compat.evaluate, jaxpr, *args)
+        return SubstituteReads(answers).run(compat.evaluate, jaxpr, *args)
 
     return compat.trace_flat(body, jaxpr.in_avals)
-
-
-# The wrappers that hooks.py installs. Each takes the function that it replaces.

@@ -7,14 +7,12 @@ from typing import Any
 import jax
 
 from _jax_effects import compat
-from _jax_effects.compat import Eqn, Jaxpr
+from _jax_effects.compat import Eqn, Function, Jaxpr
 
 Labels = frozenset[Any]
 NONE: Labels = frozenset()
 #: Labels an equation's results from its operands' labels, or gives None to leave it to `propagate`.
 Rule = Callable[[Eqn, list[Labels]], Sequence[Labels] | None]
-
-_CALLS = {"jit", "remat2", "closed_call", "eval_jaxpr", "shard_map", "custom_jvp_call", "custom_vjp_call"}
 
 
 def needed_for(jaxpr: Jaxpr, wanted: Sequence[Any]) -> tuple[Jaxpr, list[bool]]:
@@ -48,7 +46,7 @@ def _index(jaxpr: Jaxpr) -> tuple[list[Eqn], dict[Any, list[int]], dict[Any, Any
     return jaxpr.eqns, sources, dict(zip(jaxpr.jaxpr.constvars, jaxpr.consts, strict=True))
 
 
-def staged_equation(bind: Callable[..., Any], args: Sequence[Any]) -> tuple[Eqn, list[Any]]:
+def staged_equation(bind: Function, args: Sequence[Any]) -> tuple[Eqn, list[Any]]:
     """Stages the call of a primitive whose body is a Python function. Gives its equation and its operands."""
     jaxpr = compat.trace_flat(bind, [jax.typeof(arg) for arg in args])
     *before, eqn = jaxpr.eqns
@@ -93,24 +91,23 @@ def _mixed(eqn: Eqn, operands: list[Labels], rule: Rule) -> list[Labels]:
 
 
 def _through(eqn: Eqn, operands: list[Labels], rule: Rule) -> list[Labels]:
-    name, params = eqn.primitive.name, eqn.params
-    if name in _CALLS:
-        return propagate(compat.bodies_in(params)[0], operands, rule)
+    name, bodies = eqn.primitive.name, compat.bodies_in(eqn.params)
+    if name in compat.CALL_PRIMITIVES:
+        return propagate(bodies[0], operands, rule)
     if name == "cond":
-        branches = [propagate(branch, operands[1:], rule) for branch in params["branches"]]
+        branches = [propagate(branch, operands[1:], rule) for branch in bodies]
         return [operands[0].union(*results) for results in zip(*branches, strict=True)]
     if name == "scan":
-        start, count = compat.scan_operand_counts(params)
-        consts, xs = operands[:start], operands[start + count :]
-        return _settle(lambda carry: propagate(params["jaxpr"], consts + carry + xs, rule), operands[start:][:count])
+        scan = compat.scan_parts(eqn.params, operands)
+        return _settle(lambda carry: propagate(scan.body, scan.consts + carry + scan.xs, rule), scan.init)
     if name == "while":
-        tested, start = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+        loop = compat.while_parts(eqn.params, operands)
 
         def step(carry: list[Labels]) -> list[Labels]:
-            (test,) = propagate(params["cond_jaxpr"], operands[:tested] + carry, rule)
-            return [test | result for result in propagate(params["body_jaxpr"], operands[tested:start] + carry, rule)]
+            (test,) = propagate(loop.test, loop.test_consts + carry, rule)
+            return [test | result for result in propagate(loop.body, loop.body_consts + carry, rule)]
 
-        return _settle(step, operands[start:])
+        return _settle(step, loop.init)
     return _mixed(eqn, operands, rule)
 
 

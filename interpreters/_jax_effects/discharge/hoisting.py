@@ -8,6 +8,7 @@ from _jax_effects import compat
 from _jax_effects.compat import Eqn, Jaxpr, Values
 from _jax_effects.core.errors import EffectError, refusal
 from _jax_effects.core.requests import Request, is_request, perform, request_of
+from _jax_effects.core.traces import is_traced
 
 from .dataflow import needed_for
 from .equations import equations_in
@@ -66,7 +67,7 @@ def hoist_branches(branches: Sequence[Jaxpr], operands: Sequence[Any]) -> None:
     counts = collections.Counter(
         address for branch in branches for address in {eqn.params["request"].address for eqn in hoisted_in(branch)}
     )
-    constants = [None if isinstance(value, compat.Tracer) else value for value in operands]
+    constants = [None if is_traced(value) else value for value in operands]
     for branch in branches:
         hoist(
             branch,

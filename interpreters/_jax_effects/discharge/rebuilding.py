@@ -7,9 +7,10 @@ from typing import Any, TypeVar
 import jax
 
 from _jax_effects import compat
-from _jax_effects.compat import Jaxpr, Values
+from _jax_effects.compat import Jaxpr, Params, Values
 from _jax_effects.core import traces
-from _jax_effects.core.requests import Handler, Request, perform
+from _jax_effects.core.guards import Guard, only_in_rule
+from _jax_effects.core.requests import Address, Request
 
 from .equations import equations_in
 from .rules import Discharge, DischargeContext, Runs
@@ -43,10 +44,10 @@ def bind_pure(discharge: Discharge, args: Values, rebuild: Rebuild, body: Jaxpr,
 
 def sealed(discharge: Discharge, construct: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Runs a pure construct, and refuses requests from its derivative rules that would bypass the channels."""
-    return _Seal(discharge).run(construct, *args, **kwargs)
+    return Guard(discharge.conflicts, only_in_rule).run(construct, *args, **kwargs)
 
 
-def construct_key(primitive: Any, params: dict[str, Any], body: Jaxpr) -> Hashable:
+def construct_key(primitive: Any, params: Params, body: Jaxpr) -> Hashable:
     """The `key` of a construct. It leaves out `body`, which it must not keep alive."""
 
     def others(value: Any) -> Any:
@@ -66,35 +67,15 @@ def _rebuilt(body: Jaxpr, key: Hashable, tree: Any, avals: Any) -> list[Any]:
     return []
 
 
-class _Seal(Handler):
-    """Watches a pure construct, in which a derivative rule may yet make requests that bypass the channels."""
-
-    sees_nested_traces = True
-
-    def __init__(self, discharge: Discharge) -> None:
-        self.discharge = discharge
-
-    def answer(self, request: Request, args: Values) -> Values:
-        self.discharge.check_bypass(request)
-        return perform(request, *args)
-
-
-class _LateMutations(Handler):
-    sees_nested_traces = True
-
-    def __init__(self) -> None:
-        self.seen: dict[Any, Request] = {}
-
-    def answer(self, request: Request, args: Values) -> Values:
-        if request.mutates:
-            self.seen[request.address] = request
-        return perform(request, *args)
-
-
 def bind_differentiated(bind: Callable[[], T], operands: Values) -> T:
     """Binds a pure construct under a differentiation, whose remembered tangents its rules' writes bypass."""
-    late = _LateMutations()
-    results = late.run(bind)
-    for request in late.seen.values():
+    mutations: dict[Address, Request] = {}
+
+    def note(request: Request) -> None:
+        if request.mutates:
+            mutations[request.address] = request
+
+    results = Guard(note, only_in_rule).run(bind)  # refuses nothing
+    for request in mutations.values():
         request.map_written(lambda value, request=request: forbid_derivative(value, operands, str(request)))
     return results

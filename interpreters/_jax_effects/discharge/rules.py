@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 from _jax_effects import compat
 from _jax_effects.compat import Values
-from _jax_effects.core.guards import only_in_rule
 from _jax_effects.core.requests import Handler, Request, perform
 
 from .equations import Equation
@@ -45,17 +44,20 @@ class DischargeContext:
 
 
 class BodyRun:
-    """A channel's side of one run of a body."""
+    """Answers one group of requests during one run of a body. This base class gives each the same answer."""
+
+    def __init__(self, given: Any) -> None:
+        self.given = given
 
     def answer(self, request: Request, args: Values) -> Values:
-        raise NotImplementedError
+        return self.given
 
     def close(self) -> tuple[Any, Any]:
         """The next carry, and an output. Only bodies that run once or a fixed number of times have outputs."""
         return None, None
 
 
-class DischargeRule(BodyRun):
+class DischargeRule:
     """Takes one group of requests across a construct. Inputs, carries and outputs are pytrees of arrays.
 
     This base class serves a request that has no operands and changes nothing: it is made once, beforehand.
@@ -65,17 +67,12 @@ class DischargeRule(BodyRun):
         self.equations, self.ctx = equations, ctx
         self.request = equations[0].request
 
-    @classmethod
-    def of(cls, request: Request, equations: Sequence[Equation], ctx: DischargeContext) -> "DischargeRule":
-        """For `channel_for.register`."""
-        return cls(equations, ctx)
-
     def enter(self) -> tuple[Any, Any]:
         """Before the construct: an input that every run sees, and the first carry."""
         return self.perform(self.equations[0], self.request), None
 
     def start_run(self, given: Any, carry: Any, body: int) -> BodyRun:
-        return _Constant(given)
+        return BodyRun(given)
 
     def leave(self, carry: Any, output: Any) -> None:
         """After the construct. A scan's outputs are stacked."""
@@ -89,18 +86,8 @@ class DischargeRule(BodyRun):
         return request.mutates or any(equation.request.mutates for equation in self.equations)
 
 
-@functools.singledispatch
-def discharge_rule_for(request: Request, equations: Sequence[Equation], ctx: DischargeContext) -> DischargeRule:
-    """The channel for a group of requests. Effects register theirs; the group's last mutating request decides."""
-    return DischargeRule(equations, ctx)
-
-
-class _Constant(BodyRun):
-    def __init__(self, values: Values) -> None:
-        self.values = values
-
-    def answer(self, request: Request, args: Values) -> Values:
-        return self.values
+#: Effects register their rule for each type of request. A group's last mutating request chooses the rule.
+discharge_rules: Any = functools.singledispatch(lambda equations, ctx: DischargeRule(equations, ctx))
 
 
 class AssertionRule(DischargeRule):
@@ -123,7 +110,7 @@ class Discharge:
         self.rules: dict[Hashable, DischargeRule] = {}
         for group, members in groups.items():
             decider = next((equation for equation in reversed(members) if equation.request.mutates), members[0]).request
-            self.rules[group] = discharge_rule_for(decider, members, ctx)
+            self.rules[group] = discharge_rules.dispatch(type(decider))(members, ctx)
 
     def enter(self) -> tuple[list[Any], list[Any]]:
         entered = [rule.enter() for rule in self.rules.values()]
@@ -136,17 +123,16 @@ class Discharge:
         rules = zip(self.rules.items(), given, carries, strict=True)
         runs = {group: rule.start_run(value, carry, body) for (group, rule), value, carry in rules}
         result = _BodyHandler(runs).run(fun, *args)
-        closed = [start_run.close() for start_run in runs.values()]
+        closed = [run.close() for run in runs.values()]
         return result, [carry for carry, _ in closed], [output for _, output in closed]
 
     def leave(self, carries: Values, outputs: Values) -> None:
         for rule, carry, output in zip(self.rules.values(), carries, outputs, strict=True):
             rule.leave(carry, output)
 
-    def check_bypass(self, request: Request) -> None:
+    def conflicts(self, request: Request) -> bool:
         rule = self.rules.get(request.group())
-        if rule is not None and rule.conflicts(request):
-            raise only_in_rule(request)
+        return rule is not None and rule.conflicts(request)
 
 
 class _BodyHandler(Handler):
@@ -154,5 +140,5 @@ class _BodyHandler(Handler):
         self.runs = runs
 
     def answer(self, request: Request, args: Values) -> Values:
-        start_run = self.runs.get(request.group())
-        return perform(request, *args) if start_run is None else start_run.answer(request, args)
+        run = self.runs.get(request.group())
+        return perform(request, *args) if run is None else run.answer(request, args)

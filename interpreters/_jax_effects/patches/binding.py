@@ -7,17 +7,18 @@ import jax
 
 from _jax_effects import compat
 from _jax_effects.caching import sharing
-from _jax_effects.compat import Function
+from _jax_effects.compat import Function, Params
 from _jax_effects.constructs.custom import limits
 from _jax_effects.constructs.shard_map import bind_shard_map
 from _jax_effects.constructs.table import bind_with_effects
-from _jax_effects.core import context, guards, partial_eval, requests, traces
-from _jax_effects.core.guards import unsupported
+from _jax_effects.core import partial_eval, requests, traces
+from _jax_effects.core.guards import beneath_transformations, no_mutations, unsupported
+from _jax_effects.core.traces import is_traced
 from _jax_effects.discharge.dataflow import staged_equation
 from _jax_effects.discharge.rebuilding import bind_differentiated
 
 
-def primitive(original: Function, primitive: Any, trace: Any, args: Any, avals: Any, params: dict[str, Any], /) -> Any:
+def primitive(original: Function, primitive: Any, trace: Any, args: Any, avals: Any, params: Params, /) -> Any:
     if requests.local.handler is None:
         return original(primitive, trace, args, avals, params)
     if not (bodies := compat.bodies_in(params)):
@@ -25,14 +26,14 @@ def primitive(original: Function, primitive: Any, trace: Any, args: Any, avals: 
             return original(primitive, trace, args, avals, params)
         if compat.EFFECT in compat.declared_effects(params):
             raise unsupported(primitive.name, None)
-        return guards.Opaque(primitive.name, trace).run(original, primitive, trace, args, avals, params)
+        return beneath_transformations(primitive.name, trace).run(original, primitive, trace, args, avals, params)
     with compat.under_trace(trace):
         if any(compat.EFFECT in body.effects for body in bodies):
             return bind_with_effects(primitive, args, params)
         if traces.differentiating(trace):
             call = functools.partial(_in_bind, original, primitive, trace, args, avals, params)
             if compat.is_recomputation(params):
-                return guards.NoMutations(limits.RECOMPUTED).run(call)
+                return no_mutations(limits.RECOMPUTED).run(call)
             return bind_differentiated(call, args)
     return original(primitive, trace, args, avals, params)
 
@@ -42,11 +43,11 @@ def _in_bind(original: Function, *args: Any) -> Any:
         return original(*args)
 
 
-def shard_map(original: Function, primitive: Any, trace: Any, args: Any, avals: Any, params: dict[str, Any], /) -> Any:
-    if requests.local.handler is None and params["check_vma"]:
+def shard_map(original: Function, primitive: Any, trace: Any, args: Any, avals: Any, params: Params, /) -> Any:
+    if requests.local.handler is None and compat.shard_map_parts(params).check_vma:
         return original(primitive, trace, args, avals, params)
 
-    def jax_bind(args: Any, params: dict[str, Any]) -> Any:
+    def jax_bind(args: Any, params: Params) -> Any:
         trace = compat.current_trace()
         call = functools.partial(_in_bind, original, primitive, trace, args, list(map(jax.typeof, args)), params)
         is_watched = requests.local.handler is not None and traces.differentiating(trace)
@@ -56,17 +57,10 @@ def shard_map(original: Function, primitive: Any, trace: Any, args: Any, avals: 
         return bind_shard_map(jax_bind, args, params)
 
 
-def custom_primitive(
-    original: Function, primitive: Any, trace: Any, args: Any, avals: Any, params: dict[str, Any], /
-) -> Any:
-    if any(isinstance(item, limits.Masked) for item in context.items()):
-        fun, *derivative_rules = params["subfuns"]
-        params = params | {"subfuns": (fun, *limits.mask_rules(derivative_rules))}
-    if (
-        requests.local.handler is not None
-        and "out_trees" not in params
-        and partial_eval.would_drop_jvp_rule(trace, args)
-    ):
+def custom_primitive(original: Function, primitive: Any, trace: Any, args: Any, avals: Any, params: Params, /) -> Any:
+    if limits.MASKED.is_set():
+        params = compat.around_rules(params, limits.run_masked_rule)
+    if requests.local.handler and partial_eval.would_drop_jvp_rule(trace, args) and not compat.is_custom_vjp(params):
         with compat.under_trace(trace):
             eqn, operands = staged_equation(lambda *args: primitive.bind(*args, **params), args)
         avals = [var.aval for var in eqn.outvars]
@@ -76,7 +70,7 @@ def custom_primitive(
 
 def call_primitive(original: Function, /, primitive: Any, *args: Any) -> Any:
     reason = f"the body of '{primitive.name}', where it has no exact meaning. Use jax.jit."
-    return guards.NoMutations(reason).run(original, primitive, *args)
+    return no_mutations(reason).run(original, primitive, *args)
 
 
 def custom_function(call: Function, original: Function, self: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -84,7 +78,6 @@ def custom_function(call: Function, original: Function, self: Any, /, *args: Any
         return original(self, *args, **kwargs)
     if not compat.is_array_library_rule(self):
         return call(original, self, args, kwargs)
-    is_traced = requests.local.handler is not None and all(isinstance(arg, compat.Tracer) for arg in args)
-    if is_traced and not (kwargs or self.nondiff_argnums):
+    if requests.local.handler and all(map(is_traced, args)) and not (kwargs or self.nondiff_argnums):
         return sharing.traced_once(original, self)(*args)
     return original(self, *args, **kwargs)

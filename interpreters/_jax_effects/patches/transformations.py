@@ -6,7 +6,8 @@ from typing import Any
 from _jax_effects import compat
 from _jax_effects.compat import Function
 from _jax_effects.constructs.custom import backward, limits
-from _jax_effects.core import context, guards, requests
+from _jax_effects.core import context, requests
+from _jax_effects.core.guards import beneath_transformations
 from _jax_effects.core.lanes import JACOBIAN_AXIS
 
 
@@ -18,10 +19,10 @@ def vmap(original: Function, /, fun: Function, *args: Any, **kwargs: Any) -> Any
 
 def batch_masking(original: Function, /, axis_data: Any, args: Any, dims: Any, **params: Any) -> Any:
     current = context.local.context
-    deciding = dims[:1] if "branches" in params else dims
+    deciding = compat.deciding_operands(params, dims)
     if current is None or all(dim is None for dim in deciding) or axis_data.name == JACOBIAN_AXIS:
         return original(axis_data, args, dims, **params)
-    return current.within(limits.Masked()).run(original, axis_data, args, dims, **params)
+    return current.within(limits.MASKED).run(original, axis_data, args, dims, **params)
 
 
 def eval_context(original: Function) -> Iterator[None]:
@@ -29,7 +30,7 @@ def eval_context(original: Function) -> Iterator[None]:
     handler, trace = requests.local.handler, compat.current_trace()
     try:
         if handler is not None and trace is not compat.eval_trace:
-            guard = guards.Opaque("eval_context", trace)
+            guard = beneath_transformations("eval_context", trace)
             guard.outer, requests.local.handler = handler, guard
         yield from original()
     finally:

@@ -13,7 +13,8 @@ from jax.custom_derivatives import SymbolicZero
 from _jax_effects import compat
 from _jax_effects.compat import Jaxpr, Trace, Values
 from _jax_effects.core import context, traces
-from _jax_effects.core.errors import refusal
+from _jax_effects.core.errors import EffectError, refusal
+from _jax_effects.core.guards import Guard
 from _jax_effects.core.lanes import JACOBIAN_AXIS, VmapLanes
 from _jax_effects.core.requests import Address, Handler, Request, perform
 
@@ -62,7 +63,7 @@ class Backward(Handler):
 
     def answer(self, request: Request, args: Values) -> Values:
         address = request.address
-        if not request.matters_later:
+        if request.is_assertion:
             return ()
         if address.stacks:
             raise refusal(f"A backward rule cannot use the stacked slot {request}. Pass its value as a residual.")
@@ -132,23 +133,17 @@ def backward_pass(jaxpr: Jaxpr, run: Callable[[], T]) -> T:
     """Runs a backward pass, which must not reach a handler that was not there for the forward pass."""
     items = context.items()
     original = _linearized_under.get(jaxpr, items)
-    strangers = [item for item in items if item not in original and not item.is_late_bound]
+    strangers = [item.owner for item in items if item not in original and not item.is_late_bound]
     previous = _local.backward_trace
     try:
         _local.backward_trace = compat.current_trace()
-        return _Strangers(strangers).run(run) if strangers else run()
+        return Guard(lambda request: request.address.owner in strangers, _outlived).run(run) if strangers else run()
     finally:
         _local.backward_trace = previous
 
 
-class _Strangers(Handler):
-    def __init__(self, items: list[context.ContextItem]) -> None:
-        self.owners = [item.owner for item in items]
-
-    def answer(self, request: Request, args: Values) -> Values:
-        if request.address.owner in self.owners:
-            raise refusal(
-                f"A backward rule uses {request} after the with_state of its forward pass has returned. Take the "
-                "whole gradient inside one with_state."
-            )
-        return perform(request, *args)
+def _outlived(request: Request) -> EffectError:
+    return refusal(
+        f"A backward rule uses {request} after the with_state of its forward pass has returned. Take the whole "
+        "gradient inside one with_state."
+    )

@@ -40,11 +40,7 @@ class CustomCall:
         at_call, fun = self.at_call, fun if self.at_call else _traced_later(fun)
         if not self.context.handles_requests:
             return self.context.run(fun, *args)
-        if (
-            at_call
-            and at_call.trace is None
-            and traces.level(compat.current_trace()) is traces.level(at_call.call_site)
-        ):
+        if at_call and at_call.trace is None and traces.current_level() is traces.level(at_call.call_site):
             return at_call.run(fun, *args)
         context.current().depend_on_scope_name()
         return self.context.run(LateRule().run, self._limited(fun, forward=True), *args)
@@ -75,7 +71,7 @@ class CustomCall:
 
 def _traced_later(rule: Function) -> Function:
     """JAX keeps the trace of such a rule inside the jaxprs that call it, where we cannot find it again."""
-    is_staged = isinstance(traces.level(compat.current_trace()), compat.StagingTrace)
+    is_staged = traces.is_staging()
     return functools.partial(staleness.while_tracing, None, rule) if is_staged else rule
 
 

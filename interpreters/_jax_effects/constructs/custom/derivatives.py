@@ -17,6 +17,7 @@ from _jax_effects.compat import Eqn, Function, Jaxpr, Values
 from _jax_effects.core import context, partial_eval, requests, traces
 from _jax_effects.core.guards import unsupported
 from _jax_effects.core.requests import is_request, request_of
+from _jax_effects.core.traces import is_traced
 from _jax_effects.discharge.dataflow import NONE, Labels, propagate
 from _jax_effects.discharge.equations import first_request
 from _jax_effects.discharge.hoisting import hoist
@@ -54,7 +55,7 @@ def call_custom_derivative(jax_call: Function, custom: Any, args: Values, kwargs
     handled = call.context.handles_requests
     staged = handled and _is_staged(trace, leaves)
     if staged:
-        static = jax.tree.map(_stop_tangent, static) if any(map(traces.is_traced, jax.tree.leaves(static))) else static
+        static = jax.tree.map(_stop_tangent, static) if any(map(is_traced, jax.tree.leaves(static))) else static
         body, out_tree = traces.trace_call(lambda *values: custom.fun(*call.merge(static, values)), dynamic)
         if compat.EFFECT in body.effects:
             return _call_with_effects(jax_call, custom, call, static, dynamic, body, out_tree)
@@ -87,7 +88,7 @@ def _is_staged(trace: compat.Trace, arguments: Values) -> bool:
     """Whether JAX would trace the function now and its rules later, rather than run one of them at once."""
     if any(traces.has_tangent(argument, trace) for argument in arguments):
         return False
-    if compat.folds_constants() and not any(map(traces.is_traced, arguments)):
+    if compat.folds_constants() and not any(map(is_traced, arguments)):
         return False
     return any(
         isinstance(link, compat.StagingTrace)
@@ -97,7 +98,7 @@ def _is_staged(trace: compat.Trace, arguments: Values) -> bool:
 
 
 def _stop_tangent(leaf: Any) -> Any:
-    return lax.stop_gradient(leaf) if traces.is_traced(leaf) else leaf
+    return lax.stop_gradient(leaf) if is_traced(leaf) else leaf
 
 
 def _backward(call: CustomCall, bwd: Function, *args: Any) -> Any:
@@ -168,15 +169,15 @@ def _call_with_effects(
     define_rules(pure_custom, custom, call, discharge, static, rule)
     result, effects = jax_call(pure_custom, hidden_from_rule(inputs, leaves), dynamic)
 
-    discharge_rules = list(discharge.rules.values())
+    effect_rules = list(discharge.rules.values())
     reads: dict[Any, list[Any]] = {}
-    for discharge_rule, *values in zip(discharge_rules, *inputs, strict=True):
+    for discharge_rule, *values in zip(effect_rules, *inputs, strict=True):
         reads.setdefault(discharge_rule.request.address, []).extend(jax.tree.leaves(values))
     sources = leaves + jax.tree.leaves(inputs)
-    for discharge_rule, *values in zip(discharge_rules, *effects, strict=True):
+    for discharge_rule, *values in zip(effect_rules, *effects, strict=True):
         mark = functools.partial(forbid_derivative, sources=sources, names=str(discharge_rule.request))
         discharge_rule.leave(*jax.tree.map(mark, values))
-    lines = {discharge_rule.request.address: discharge_rule.equations[0].source for discharge_rule in discharge_rules}
+    lines = {discharge_rule.request.address: discharge_rule.equations[0].source for discharge_rule in effect_rules}
     return _forbid_through_reads(result, reads, _reads_behind(body), lines)
 
 

@@ -21,7 +21,7 @@ class LateRule(Handler):
     """Around a rule that JAX traces after the call of its function."""
 
     def answer(self, request: Request, args: Values) -> Values:
-        return perform(without_scope(request), *args) if request.matters_later else ()
+        return perform(without_scope(request), *args) if not request.is_assertion else ()
 
 
 class AtCallSite(Handler):

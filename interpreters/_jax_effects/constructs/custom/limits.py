@@ -1,14 +1,13 @@
 """x"""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable
+from typing import TypeVar
 
-from _jax_effects import compat
 from _jax_effects.compat import Values
 from _jax_effects.core import context
 from _jax_effects.core.errors import refusal
-from _jax_effects.core.guards import NoMutations, only_in_rule
+from _jax_effects.core.guards import no_mutations, only_in_rule
 from _jax_effects.core.lanes import JACOBIAN_AXIS
 from _jax_effects.core.markers import marker
 from _jax_effects.core.requests import Handler, Request, perform
@@ -16,11 +15,8 @@ from _jax_effects.core.requests import Handler, Request, perform
 T = TypeVar("T")
 
 
-class Masked(context.ContextItem):
-    """Marks bodies that `vmap` runs in all lanes, only to discard the results in some."""
-
-    def cache_key(self, path: str) -> Hashable:
-        return Masked
+#: Set in bodies that `vmap` runs in all lanes, only to discard the results in some.
+MASKED = context.Flag("masked")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,9 +29,6 @@ class RuleLimits(context.ContextItem):
     #: Whether rules may run for lanes that have finished, or that took another branch.
     unmasked: bool
 
-    def cache_key(self, path: str) -> Hashable:
-        return self
-
 
 class LimitedRule(Handler):
     """Around a derivative rule that was defined under `limits`. It sees the effects that its function lacks."""
@@ -44,7 +37,7 @@ class LimitedRule(Handler):
         self.limits, self.forward = limits, forward
 
     def answer(self, request: Request, args: Values) -> Values:
-        if self.forward and self.limits.recomputed and request.matters_later:
+        if self.forward and self.limits.recomputed and not request.is_assertion:
             raise only_in_rule(request)
         if self.limits.unmasked and request.mutates:
             message = (
@@ -67,16 +60,11 @@ RECOMPUTED = (
     "a derivative rule that a higher derivative runs again for the recomputation of a jax.checkpoint. Give the "
     "custom function the same effect as its rule, for instance by calling the function from the rule."
 )
-_MASKED = (
+_UNDER_MASK = (
     "a derivative rule under a per-lane condition, and JAX runs that rule for the other lanes too. Call the custom "
     "function outside the cond or while_loop."
 )
 
 
-def mask_rules(rules: Sequence[Any]) -> list[Any]:
-    """Guards the flat rules of a custom function that is called in a `Masked` body."""
-    return [compat.around_rule(rule, _run_masked) for rule in rules]
-
-
-def _run_masked(call: Callable[[], T]) -> T:
-    return NoMutations(_MASKED).run(call)
+def run_masked_rule(rule: Callable[[], T]) -> T:
+    return no_mutations(_UNDER_MASK).run(rule)

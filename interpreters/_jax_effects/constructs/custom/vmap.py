@@ -8,7 +8,7 @@ import jax
 from _jax_effects.compat import Function, Values
 from _jax_effects.core import traces
 from _jax_effects.core.errors import refusal
-from _jax_effects.core.guards import NoMutations
+from _jax_effects.core.guards import no_mutations
 from _jax_effects.discharge.equations import refuse_mutations
 from _jax_effects.discharge.hoisting import hoist
 from _jax_effects.discharge.rebuilding import as_function, discharge_of
@@ -27,7 +27,7 @@ def call_custom_vmap(jax_call: Function, custom: Any, args: Values, kwargs: dict
     guard = "the rule of a custom_vmap function, which runs once for all lanes. Move it outside the function."
 
     def rule(*args: Any) -> Any:
-        return call.run(NoMutations(guard).run, custom.vmap_rule, *args)
+        return call.run(no_mutations(guard).run, custom.vmap_rule, *args)
 
     wrapped.vmap_rule = like(custom.vmap_rule, rule)
     if not call.context.handles_requests:
@@ -49,7 +49,7 @@ def call_custom_vmap(jax_call: Function, custom: Any, args: Values, kwargs: dict
                     f"A custom_vmap function reads {discharge_rule.request}, which differs between lanes, and its rule "
                     "cannot know that. Read the slot outside the function and pass it in."
                 )
-        inner = functools.partial(NoMutations(guard).run, custom.vmap_rule)
+        inner = functools.partial(no_mutations(guard).run, custom.vmap_rule)
         return call.run(discharge.run, inner, (size, list(batched[1]), *args), given, carries)[0]
 
     if not discharge.rules:

@@ -1,0 +1,139 @@
+"""x"""
+
+import itertools
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+from jax._src import (
+    ad_checkpoint,
+    util,
+)
+from jax._src.lax.control_flow import conditionals
+
+from .aliases import Eqn, Function, Jaxpr, Params, Values
+from .jaxprs import JAXPR_TYPES, without_constants
+from .jit import UNSPECIFIED, jit_p
+
+
+def switch(index: Any, branches: Sequence[Function], params: Params) -> Any:
+    """`lax.switch` on an index that is in range, keeping the platforms of `lax.platform_dependent`."""
+    return conditionals._switch_internal(index, branches, (), branches_platforms=params.get("branches_platforms"))
+
+
+def bind_checkpoint(jaxpr: Jaxpr, args: Sequence[Any], params: Params) -> Any:
+    prevent_cse = params["prevent_cse"]
+    if isinstance(prevent_cse, tuple):
+        prevent_cse = (False,) * len(jaxpr.consts) + prevent_cse + (True,) * (len(args) - len(prevent_cse))
+    body = without_constants(jaxpr).jaxpr
+    return ad_checkpoint.remat_p.bind(*jaxpr.consts, *args, **{**params, "jaxpr": body, "prevent_cse": prevent_cse})
+
+
+def is_recomputation(params: Params) -> bool:
+    """Whether these are the parameters of the copy of a `checkpoint` that the backward pass runs."""
+    return params.get("differentiated") is True
+
+
+def declared_effects(params: Params) -> Any:
+    """The effects of a `hijax` primitive, which keeps its bodies in a Python object."""
+    return getattr(params.get("_prim"), "effects", ())
+
+
+def bodies_in(params: Params) -> list[Jaxpr]:
+    found = []
+    for value in params.values():
+        if isinstance(value, JAXPR_TYPES):
+            found.append(value)
+        elif isinstance(value, tuple) and value and isinstance(value[0], JAXPR_TYPES):
+            bodies = [body for body in value if body is not None]
+            found += bodies if all(isinstance(body, JAXPR_TYPES) for body in bodies) else []
+    return found
+
+
+def bind_jit_with(body: Jaxpr, args: Values, params: Params) -> Values:
+    def padded(name: str, count: int, filler: Any) -> tuple[Any, ...]:
+        return params[name] + (filler,) * (count - len(params[name]))
+
+    inputs, outputs = len(args), len(body.out_avals)
+    changes = {
+        "jaxpr": body,
+        "in_shardings": padded("in_shardings", inputs, UNSPECIFIED),
+        "in_layouts": padded("in_layouts", inputs, None),
+        "donated_invars": padded("donated_invars", inputs, False),
+        "out_shardings": padded("out_shardings", outputs, UNSPECIFIED),
+        "out_layouts": padded("out_layouts", outputs, None),
+    }
+    return jit_p.bind(*args, **params | changes)
+
+
+#: The primitives that run their one body once, on all their operands.
+CALL_PRIMITIVES = ("jit", "remat2", "closed_call", "eval_jaxpr", "shard_map", "custom_jvp_call", "custom_vjp_call")
+
+
+class Scan(NamedTuple):
+    body: Jaxpr
+    consts: list[Any]
+    init: list[Any]
+    xs: list[Any]
+    length: Any
+    reverse: bool
+    unroll: Any
+
+
+def scan_parts(params: Params, operands: Values) -> Scan:
+    consts, carry = (
+        map(len, params["ft_in"].unpack()[:2]) if "ft_in" in params else (params["num_consts"], params["num_carry"])
+    )
+    return Scan(params["jaxpr"], *util.split_list(operands, [consts, carry]), *map(params.get, Scan._fields[4:]))  # type: ignore
+
+
+class While(NamedTuple):
+    test: Jaxpr
+    body: Jaxpr
+    test_consts: list[Any]
+    body_consts: list[Any]
+    init: list[Any]
+
+
+def while_parts(params: Params, operands: Values) -> While:
+    parts = util.split_list(operands, [params["cond_nconsts"], params["body_nconsts"]])
+    return While(params["cond_jaxpr"], params["body_jaxpr"], *parts)
+
+
+def deciding_operands(params: Params, operands: Values) -> Values:
+    """Those operands of a `cond` or a `while_loop` on which it depends what runs."""
+    return operands[:1] if "branches" in params else operands
+
+
+def linear_solve_parts(params: Params, operands: Values) -> tuple[list[tuple[Jaxpr, list[Any]]], list[Any]]:
+    """Each of the four functions with its constants, and the right-hand side. A function may be None."""
+    *consts, rhs = util.split_list(operands, list(params["const_lengths"]))
+    return list(zip(params["jaxprs"], consts, strict=True)), rhs
+
+
+def bind_linear_solve(primitive: Any, params: Params, functions: list[tuple[Jaxpr, list[Any]]], rhs: Values) -> Values:
+    bodies, consts = zip(*functions, strict=True)
+    jaxprs, lengths = type(params["jaxprs"])(*bodies), type(params["const_lengths"])(*map(len, consts))
+    return primitive.bind(*itertools.chain(*consts), *rhs, **params | {"jaxprs": jaxprs, "const_lengths": lengths})
+
+
+class ShardMap(NamedTuple):
+    """The body and the specs are None until the call has been staged."""
+
+    body: Jaxpr
+    in_specs: Any
+    out_specs: Any
+    mesh: Any
+    check_vma: bool
+    axes: list[Hashable]
+
+
+def shard_map_parts(params: Params) -> ShardMap:
+    axes = [name for name in params["mesh"].axis_names if name in params["newly_manual_axes"]]
+    return ShardMap(*map(params.get, ("jaxpr", "in_specs", "out_specs")), params["mesh"], params["check_vma"], axes)  # type: ignore
+
+
+def collective_axes(eqn: Eqn) -> tuple[Any, bool]:
+    """The axis names that an equation communicates along, and whether its result is the same all along them."""
+    reduces = eqn.primitive.name in ("psum", "psum_invariant", "pmax", "pmin")
+    is_common = reduces or eqn.primitive.name in ("all_gather", "all_gather_invariant")
+    return eqn.params.get("axes" if reduces else "axis_name"), is_common and eqn.params.get("axis_index_groups") is None
