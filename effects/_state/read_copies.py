@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 import jax
 
 from _jax_effects import compat
-from _jax_effects.core import requests, traces
-from _jax_effects.core.requests import Request
+from _jax_effects.core import traces
+from _jax_effects.core.requests import Request, listeners
 from effects._values.edits import Copies
 
 T = TypeVar("T")
@@ -24,7 +24,7 @@ class ReadCopies(Copies):
             return jax.tree.unflatten(tree, leaves)
         value = super().read(name, tree, leaves)
         if self.of:
-            requests.local.listeners.add(self)
+            listeners.all.add(self)
         return value
 
     def __call__(self, mutation: Request) -> bool:
@@ -42,7 +42,7 @@ class ReadCopies(Copies):
             result = fun(*args, **kwargs)
         finally:
             self.is_open = False
-            requests.local.listeners.discard(self)
+            listeners.all.discard(self)
             lost, self.of = self.edited(self.of), {}
             if any(traces.level(copy.trace) is not traces.current_level() for copy in lost):
                 jax.clear_caches()  # or the next call would reuse the body's trace, and miss the edit

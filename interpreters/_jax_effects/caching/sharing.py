@@ -11,7 +11,8 @@ import jax
 
 from _jax_effects import compat
 from _jax_effects.compat import Function
-from _jax_effects.core import context, requests, traces
+from _jax_effects.core import context, traces
+from _jax_effects.core.requests import current_handler
 
 T = TypeVar("T")
 
@@ -52,7 +53,7 @@ def needs_no_context(fun: Any) -> bool:
 
 
 def without_context(run: Function, *args: Any) -> Any:
-    return requests.with_handler(None, context.run_under, context.ROOT, None, run, *args)
+    return current_handler.run(None, context.run_under, context.ROOT, None, run, *args)
 
 
 @functools.lru_cache(maxsize=256)

@@ -5,7 +5,6 @@ remembers the functions that were being traced, and evicts them from JAX's cache
 """
 
 import copy
-import threading
 import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -16,17 +15,13 @@ from _jax_effects import compat
 from _jax_effects.compat import Function
 from _jax_effects.core import traces
 from _jax_effects.core.errors import refusal
+from _jax_effects.core.thread_value import ThreadValue
 
 T = TypeVar("T")
 
 
-class _Local(threading.local):
-    def __init__(self) -> None:
-        #: The functions being traced, outermost first. None is one whose trace JAX keeps out of our reach.
-        self.tracing: list[Function | None] = []
-
-
-_local = _Local()
+#: The functions being traced, outermost first. None stands for one whose trace JAX keeps out of our reach.
+_tracing: ThreadValue[tuple[Function | None, ...]] = ThreadValue(())
 #: For a traced function, and for each jaxpr and lowering made from it: the readings that it has baked in.
 _readings: weakref.WeakKeyDictionary[Any, set["Reading"]] = weakref.WeakKeyDictionary()
 
@@ -41,8 +36,8 @@ class Reading:
 
     def bake_in(self) -> None:
         """Notes that all the functions being traced depend on this."""
-        self.is_out_of_reach |= None in _local.tracing or _is_cached_elsewhere()
-        for fun in filter(None, _local.tracing):
+        self.is_out_of_reach |= None in _tracing.value or _is_cached_elsewhere()
+        for fun in filter(None, _tracing.value):
             self.functions.add(fun)
             _readings.setdefault(fun, set()).add(self)
 
@@ -58,7 +53,7 @@ class Reading:
 
 
 def is_tracing() -> bool:
-    return bool(_local.tracing) or _is_cached_elsewhere()
+    return bool(_tracing.value) or _is_cached_elsewhere()
 
 
 def _is_cached_elsewhere() -> bool:
@@ -67,12 +62,7 @@ def _is_cached_elsewhere() -> bool:
 
 def while_tracing(fun: Function | None, trace: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Calls `trace`, which traces `fun` or finds its trace in a cache."""
-    enclosing = _local.tracing
-    try:
-        _local.tracing = [*enclosing, fun]
-        result = trace(*args, **kwargs)
-    finally:
-        _local.tracing = enclosing
+    result = _tracing.run((*_tracing.value, fun), trace, *args, **kwargs)
     if _readings and fun is not None:
         _inherit(_readings.get(fun, ()))
     return result

@@ -9,9 +9,9 @@ from typing import Any
 
 from _jax_effects import compat
 from _jax_effects.compat import Function
-from _jax_effects.core import context, requests
+from _jax_effects.core import context
 from _jax_effects.core.guards import no_effects
-from _jax_effects.core.requests import RECOMPUTING
+from _jax_effects.core.requests import RECOMPUTING, current_handler
 
 from .custom.call import CustomCall
 
@@ -30,7 +30,7 @@ class _Callback:
         functools.update_wrapper(self, fun, updated=())
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return requests.with_handler(None, self.context.run, self.fun, *args, **kwargs)
+        return current_handler.run(None, self.context.run, self.fun, *args, **kwargs)
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -84,7 +84,7 @@ def call_hijax(original: Function, primitive: Any, /, *args: Any) -> Any:
 def transpose_rule(original: Function, /, primitive: Any) -> Function:
     """Another library's transpose rule may evaluate a jaxpr of the forward pass again, as Lineax's does."""
     rule = original(primitive)
-    if requests.local.handler is None or not compat.is_foreign(primitive):
+    if current_handler.value is None or not compat.is_foreign(primitive):
         return rule
     guard = no_effects(f"the transpose rule of '{primitive.name}'. Pass values in and out as usual.")
     return functools.partial(context.current().within(RECOMPUTING).run, guard.run, rule)

@@ -8,7 +8,8 @@ import jax
 
 from _jax_effects import compat
 from _jax_effects.compat import Function
-from _jax_effects.core import context, requests, traces
+from _jax_effects.core import context, traces
+from _jax_effects.core.requests import current_handler
 from _jax_effects.discharge.capture import close_over_reads
 from _jax_effects.discharge.equations import refuse_mutations
 from _jax_effects.discharge.hoisting import hoist
@@ -37,7 +38,7 @@ def make_jaxpr(original: Function, /, *args: Any, **kwargs: Any) -> Function:
     def traced(*args: Any, **kwargs: Any) -> Any:
         result = trace(*args, **kwargs)
         jaxpr, *shapes = result if isinstance(result, tuple) else (result,)
-        if requests.local.handler is None or compat.EFFECT not in jaxpr.effects:
+        if current_handler.value is None or compat.EFFECT not in jaxpr.effects:
             return result
         jaxpr = close_over_reads(jaxpr)
         return (jaxpr, *shapes) if shapes else jaxpr
@@ -48,13 +49,13 @@ def make_jaxpr(original: Function, /, *args: Any, **kwargs: Any) -> Function:
 def custom_root(
     original: Function, /, f: Any, initial_guess: Any, solve: Any, tangent_solve: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    if requests.local.handler is not None:
+    if current_handler.value is not None:
         f, solve, tangent_solve = (_capturing(fun) for fun in (f, solve, tangent_solve))
     return original(f, initial_guess, solve, tangent_solve, *args, **kwargs)
 
 
 def _may_use_context() -> bool:
-    return requests.local.handler is not None or any(item.replaces_calls for item in context.items())
+    return current_handler.value is not None or any(item.replaces_calls for item in context.items())
 
 
 def _uses_context(converted: Any) -> bool:

@@ -14,7 +14,8 @@ import jax.numpy as jnp
 
 from _jax_effects import compat
 from _jax_effects.compat import Function, Jaxpr, Values
-from _jax_effects.core import context, requests, traces
+from _jax_effects.core import context, traces
+from _jax_effects.core.requests import current_handler
 from _jax_effects.discharge.hoisting import changed_by, hoist
 from _jax_effects.discharge.rebuilding import discharge_of, sealed
 from _jax_effects.discharge.rules import Discharge, DischargeContext, Runs
@@ -85,7 +86,7 @@ def _discharge(discharge: Discharge, bodies: list[Jaxpr], loop: Callable[[Values
 
 
 def while_loop(original: Function, /, cond_fun: Function, body_fun: Function, init_val: Any, **options: Any) -> Any:
-    if requests.local.handler is None:
+    if current_handler.value is None:
         return original(cond_fun, body_fun, init_val, **options)
     if options.get("kind") in ("lax", "bounded") and _runs_in_python():
         return _python_while_loop(original, cond_fun, body_fun, init_val, options)
@@ -125,7 +126,7 @@ def _python_while_loop(original: Function, test: Function, body: Function, init:
 
 def scan(original: Function, /, f: Function, init: Any, xs: Any, length: int | None = None, **options: Any) -> Any:
     loop_with = functools.partial(original, length=length, **options)
-    is_ours = requests.local.handler is not None and options.get("kind") != "lax"  # that kind is `lax.scan`
+    is_ours = current_handler.value is not None and options.get("kind") != "lax"  # that kind is `lax.scan`
     types = _body_arguments(loop_with, init, xs) if is_ours else None
     if types is None:
         return loop_with(f, init, xs)

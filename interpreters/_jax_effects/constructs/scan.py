@@ -7,8 +7,7 @@ from jax import lax
 
 from _jax_effects import compat
 from _jax_effects.compat import Params, Values
-from _jax_effects.core import requests
-from _jax_effects.core.requests import Address, Handler
+from _jax_effects.core.requests import Address, Handler, current_handler
 from _jax_effects.discharge.equations import equations_in
 from _jax_effects.discharge.hoisting import hoist, hoisted_in
 from _jax_effects.discharge.rebuilding import ONCE, as_function, bind_pure, construct_key
@@ -31,7 +30,7 @@ class PerStepHandler(Handler):
 def discharge_scan(primitive: Any, args: Values, params: Params) -> Values:
     body, consts, init, xs, length, reverse, unroll = compat.scan_parts(params, args)
     count = len(init)
-    handler = requests.local.handler
+    handler = current_handler.value
     steps = handler if isinstance(handler, PerStepHandler) and handler.trace is compat.current_trace() else None
     if steps and hoisted_in(body):
         steps.over_steps(lambda xs: hoist(body, [*consts, *[None] * count, *xs]), xs)

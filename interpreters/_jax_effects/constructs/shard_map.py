@@ -9,12 +9,12 @@ import jax
 
 from _jax_effects import compat
 from _jax_effects.compat import Eqn, Function, Params, Values
-from _jax_effects.core import context, requests, traces
+from _jax_effects.core import context, traces
 from _jax_effects.core.guards import no_effects
 from _jax_effects.core.lanes import CheckedShards, NeedsDataflow, assert_common_p, assume_common_p, checked_by_dataflow
 from _jax_effects.core.meshes import axis_names, without_axes
 from _jax_effects.core.named_lanes import merging_lanes
-from _jax_effects.core.requests import is_request
+from _jax_effects.core.requests import current_handler, is_request
 from _jax_effects.discharge.dataflow import NONE, Labels, needed_for, propagate, staged_equation
 from _jax_effects.discharge.equations import equations_in
 from _jax_effects.discharge.hoisting import changed_by, depends_on_run, hoisted_in
@@ -31,7 +31,7 @@ def bind_shard_map(bind: Callable[[Values, Params], Any], args: Values, params: 
     """`bind` is JAX's own. The body is a Python function, so it is staged to see whether it has effects."""
     call = compat.shard_map_parts(params)
     # With no handler, staging is only needed if the first try says so. That try must not write to a Ref.
-    if requests.local.handler is None and not any(compat.is_ref(jax.typeof(arg)) for arg in args):
+    if current_handler.value is None and not any(compat.is_ref(jax.typeof(arg)) for arg in args):
         try:
             return bind(args, dict(params))
         except NeedsDataflow as need:  # there is a `with_state` inside

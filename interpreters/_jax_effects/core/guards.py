@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 from _jax_effects import compat
 from _jax_effects.compat import Trace, Values
 
-from . import requests, traces
+from . import traces
 from .errors import EffectError, refusal
-from .requests import Handler, Request, perform
+from .requests import Handler, Request, current_handler, perform
 
 T = TypeVar("T")
 
@@ -24,7 +24,7 @@ class Guard(Handler):
 
     def run(self, fun: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
         # With no handler around it, every request is refused anyway. A guard would only turn the patches on.
-        return fun(*args, **kwargs) if requests.local.handler is None else super().run(fun, *args, **kwargs)
+        return fun(*args, **kwargs) if current_handler.value is None else super().run(fun, *args, **kwargs)
 
     def answer(self, request: Request, args: Values) -> Values:
         if not self.refuses(request):

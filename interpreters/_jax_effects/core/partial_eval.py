@@ -6,11 +6,12 @@ cases, so the functions that start one set a flag here.
 """
 
 import enum
-import threading
 from typing import Any
 
 from _jax_effects import compat
 from _jax_effects.compat import Function, Trace, Values
+
+from .thread_value import ThreadValue
 
 
 class Purpose(enum.Enum):
@@ -20,27 +21,14 @@ class Purpose(enum.Enum):
     HOIST = enum.auto()
 
 
-class _Local(threading.local):
-    purpose: Purpose | None = None
-
-
-_local = _Local()
-
-
-def with_purpose(purpose: Purpose, original: Function, /, *args: Any, **kwargs: Any) -> Any:
-    previous = _local.purpose
-    try:
-        _local.purpose = purpose
-        return original(*args, **kwargs)
-    finally:
-        _local.purpose = previous
+purpose: ThreadValue[Purpose | None] = ThreadValue(None)
 
 
 def new_trace(original: Function, trace: Trace, /, *args: Any) -> None:
     original(trace, *args)
-    trace.runs_program = _local.purpose is Purpose.RUN
+    trace.runs_program = purpose.value is Purpose.RUN
     if trace.runs_program:
-        _local.purpose = None
+        purpose.value = None
 
 
 def runs_program(trace: Trace) -> bool:
@@ -48,5 +36,5 @@ def runs_program(trace: Trace) -> bool:
 
 
 def would_drop_jvp_rule(trace: Trace, args: Values) -> bool:
-    is_hoisting = _local.purpose is Purpose.HOIST and isinstance(trace, compat.PartialEvalTrace)
+    is_hoisting = purpose.value is Purpose.HOIST and isinstance(trace, compat.PartialEvalTrace)
     return is_hoisting and not compat.all_known(trace, args)

@@ -16,6 +16,7 @@ from .errors import EffectError, check_options, refusal
 from .flax_trial import trial_of
 from .lanes import JACOBIAN_AXIS, Lanes, VmapLanes
 from .tangents import Tangents
+from .thread_value import ThreadValue
 
 T = TypeVar("T")
 
@@ -182,53 +183,49 @@ class Handler:
         return True
 
     def run(self, fun: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-        self.trace, self.outer, self.mesh = compat.current_trace(), local.handler, jax.sharding.get_abstract_mesh()
+        self.trace, self.outer, self.mesh = (
+            compat.current_trace(),
+            current_handler.value,
+            jax.sharding.get_abstract_mesh(),
+        )
         try:
-            return with_handler(self, fun, *args, **kwargs)
+            return current_handler.run(self, fun, *args, **kwargs)
         finally:
             self.trace = self.outer = None
 
 
-class _Local(threading.local):
-    handler: Handler | None = None
+#: The innermost handler. While it is None, the patches leave JAX alone.
+current_handler: ThreadValue[Handler | None] = ThreadValue(None)
 
+
+class _Listeners(threading.local):
     def __init__(self) -> None:
-        #: Told of each mutation in the order of tracing. They leave the set when they return True.
-        self.listeners: weakref.WeakSet[Callable[[Request], bool]] = weakref.WeakSet()
+        #: Each is told of every mutation, in the order of tracing, until it returns True.
+        self.all: weakref.WeakSet[Callable[[Request], bool]] = weakref.WeakSet()
 
 
-local = _Local()
-
-
-def with_handler(handler: Handler | None, fun: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    previous = local.handler
-    try:  # as in `context.run_under`
-        local.handler = handler
-        result = fun(*args, **kwargs)
-        local.handler = previous
-        return result
-    except BaseException:
-        local.handler = previous
-        raise
+listeners = _Listeners()
 
 
 def perform(request: Request, *args: Any) -> Values:
     """Sends a request outward from the current trace to whatever answers or stages it."""
     check_options(request)
-    trace, handler = compat.current_trace(), local.handler
-    if request.mutates and local.listeners:
-        local.listeners -= [listener for listener in local.listeners if listener(request)]
+    trace, handler = compat.current_trace(), current_handler.value
+    if request.mutates and listeners.all:
+        listeners.all -= [listener for listener in listeners.all if listener(request)]
     if handler is not None and (handler.trace is trace or handler.sees_nested_traces):
         mesh = jax.sharding.get_abstract_mesh()
         if handler.sees_nested_traces or mesh is handler.mesh or not meshes.differ_in_axis_types(mesh, handler.mesh):
-            return with_handler(handler.outer, handler.answer, request, args)
+            return current_handler.run(handler.outer, handler.answer, request, args)
         with jax.sharding.use_abstract_mesh(handler.mesh):
-            results = with_handler(handler.outer, handler.answer, request, meshes.cast(args))
+            results = current_handler.run(handler.outer, handler.answer, request, meshes.cast(args))
         return meshes.cast(results)
     if handler is not None and trace in traces.chain(handler.trace):
         # JAX is running a rule beneath the handler's transformation.
         return (
-            request.unanswered() if handler.handles(request) else with_handler(handler.outer, perform, request, *args)
+            request.unanswered()
+            if handler.handles(request)
+            else current_handler.run(handler.outer, perform, request, *args)
         )
     if isinstance(trace, compat.StagingTrace):
         return request.staged(trace, args)

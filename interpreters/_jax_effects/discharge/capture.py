@@ -11,9 +11,9 @@ import jax
 
 from _jax_effects import compat
 from _jax_effects.compat import Jaxpr, Trace, Values
-from _jax_effects.core import context, requests, traces
+from _jax_effects.core import context, traces
 from _jax_effects.core.errors import refusal
-from _jax_effects.core.requests import Address, Handler, Request, perform
+from _jax_effects.core.requests import Address, Handler, Request, listeners, perform
 
 from .equations import equations_in
 from .rules import AssertionRule, discharge_rules
@@ -93,7 +93,7 @@ def close_over_reads(jaxpr: Jaxpr, *, guard: bool = True) -> Jaxpr:
     if not answers:
         return jaxpr
     snapshot = _Snapshot(set(answers))
-    requests.local.listeners.add(snapshot)
+    listeners.all.add(snapshot)
 
     def body(*args: jax.Array) -> Values:
         if guard:

@@ -11,15 +11,16 @@ from _jax_effects.compat import Function, Params
 from _jax_effects.constructs.custom import limits
 from _jax_effects.constructs.shard_map import bind_shard_map
 from _jax_effects.constructs.table import bind_with_effects
-from _jax_effects.core import partial_eval, requests, traces
+from _jax_effects.core import partial_eval, traces
 from _jax_effects.core.guards import beneath_transformations, no_mutations, unsupported
+from _jax_effects.core.requests import current_handler
 from _jax_effects.core.traces import is_traced
 from _jax_effects.discharge.dataflow import staged_equation
 from _jax_effects.discharge.rebuilding import bind_differentiated
 
 
 def primitive(original: Function, primitive: Any, trace: Any, args: Any, avals: Any, params: Params, /) -> Any:
-    if requests.local.handler is None:
+    if current_handler.value is None:
         return original(primitive, trace, args, avals, params)
     if not (bodies := compat.bodies_in(params)):
         if not compat.is_foreign(primitive):
@@ -44,13 +45,13 @@ def _in_bind(original: Function, *args: Any) -> Any:
 
 
 def shard_map(original: Function, primitive: Any, trace: Any, args: Any, avals: Any, params: Params, /) -> Any:
-    if requests.local.handler is None and compat.shard_map_parts(params).check_vma:
+    if current_handler.value is None and compat.shard_map_parts(params).check_vma:
         return original(primitive, trace, args, avals, params)
 
     def jax_bind(args: Any, params: Params) -> Any:
         trace = compat.current_trace()
         call = functools.partial(_in_bind, original, primitive, trace, args, list(map(jax.typeof, args)), params)
-        is_watched = requests.local.handler is not None and traces.differentiating(trace)
+        is_watched = current_handler.value is not None and traces.differentiating(trace)
         return bind_differentiated(call, args) if is_watched else call()
 
     with compat.under_trace(trace):
@@ -60,7 +61,7 @@ def shard_map(original: Function, primitive: Any, trace: Any, args: Any, avals: 
 def custom_primitive(original: Function, primitive: Any, trace: Any, args: Any, avals: Any, params: Params, /) -> Any:
     if limits.MASKED.is_set():
         params = compat.around_rules(params, limits.run_masked_rule)
-    if requests.local.handler and partial_eval.would_drop_jvp_rule(trace, args) and not compat.is_custom_vjp(params):
+    if current_handler.value and partial_eval.would_drop_jvp_rule(trace, args) and not compat.is_custom_vjp(params):
         with compat.under_trace(trace):
             eqn, operands = staged_equation(lambda *args: primitive.bind(*args, **params), args)
         avals = [var.aval for var in eqn.outvars]
@@ -78,6 +79,6 @@ def custom_function(call: Function, original: Function, self: Any, /, *args: Any
         return original(self, *args, **kwargs)
     if not compat.is_array_library_rule(self):
         return call(original, self, args, kwargs)
-    if requests.local.handler and all(map(is_traced, args)) and not (kwargs or self.nondiff_argnums):
+    if current_handler.value and all(map(is_traced, args)) and not (kwargs or self.nondiff_argnums):
         return sharing.traced_once(original, self)(*args)
     return original(self, *args, **kwargs)

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 from _jax_effects import compat
 from _jax_effects.caching import sharing, staleness, stand_ins
 from _jax_effects.compat import Function
-from _jax_effects.core import context, requests
+from _jax_effects.core import context
+from _jax_effects.core.requests import current_handler
 
 
 def trace_jit(original: Function, /, fun: Any, *args: Any) -> Any:
@@ -37,7 +38,7 @@ def trace_body(original: Function, /, fun: Any, *args: Any, **kwargs: Any) -> An
 def run_jit(original: Function, /, traced: Any, leaves: Any, fun: Any, args: Any, kwargs: Any) -> Any:
     """At the top level, JAX would compile a jitted function without binding it."""
     jaxpr = compat.jaxpr_of(traced)
-    is_plain = context.local.context is context.ROOT and requests.local.handler is None
+    is_plain = context.local.context is context.ROOT and current_handler.value is None
     if is_plain or compat.EFFECT not in jaxpr.effects:
         if not is_plain and sharing.needs_no_context(fun):
             return sharing.without_context(original, traced, leaves, fun, args, kwargs)

@@ -15,12 +15,12 @@ from _jax_effects.constructs import callbacks, closure_conversion, equinox_loops
 from _jax_effects.constructs.custom.derivatives import call_custom_derivative
 from _jax_effects.constructs.custom.vmap import call_custom_vmap
 from _jax_effects.core import partial_eval
-from _jax_effects.core.partial_eval import Purpose, with_purpose
+from _jax_effects.core.partial_eval import Purpose
 
 from . import binding, compilation, transformations
 from .wrapping import Wrapper, when_imported, wrap_attribute, wrap_in_place
 
-_RUNS_PROGRAM = functools.partial(with_purpose, Purpose.RUN)
+_RUNS_PROGRAM = functools.partial(partial_eval.purpose.run, Purpose.RUN)
 
 
 def _hooks() -> list[tuple[Any, Any, Function]]:
@@ -46,7 +46,7 @@ def _hooks() -> list[tuple[Any, Any, Function]]:
         (*compat.PARTIAL_EVAL, transformations.flax_trial),
         (*compat.NEW_PARTIAL_EVAL, partial_eval.new_trace),
         (*compat.LINEARIZE_FROM_JVP, _RUNS_PROGRAM),
-        *((*target, functools.partial(with_purpose, Purpose.HOIST)) for target in compat.LOSSY_HOISTING),
+        *((*target, functools.partial(partial_eval.purpose.run, Purpose.HOIST)) for target in compat.LOSSY_HOISTING),
         (*compat.LINEARIZE, transformations.linearize),
         (*compat.TRANSPOSE_RULE, callbacks.transpose_rule),
         (*compat.BACKWARD_PASS, transformations.backward_pass),

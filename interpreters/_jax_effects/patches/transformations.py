@@ -6,13 +6,14 @@ from typing import Any
 from _jax_effects import compat
 from _jax_effects.compat import Function
 from _jax_effects.constructs.custom import backward, limits
-from _jax_effects.core import context, requests
+from _jax_effects.core import context
 from _jax_effects.core.guards import beneath_transformations
 from _jax_effects.core.lanes import JACOBIAN_AXIS
+from _jax_effects.core.requests import current_handler
 
 
 def vmap(original: Function, /, fun: Function, *args: Any, **kwargs: Any) -> Any:
-    if requests.local.handler is not None and compat.is_jacfwd_pushforward(fun):
+    if current_handler.value is not None and compat.is_jacfwd_pushforward(fun):
         kwargs["axis_name"] = JACOBIAN_AXIS
     return original(fun, *args, **kwargs)
 
@@ -27,19 +28,19 @@ def batch_masking(original: Function, /, axis_data: Any, args: Any, dims: Any, *
 
 def eval_context(original: Function) -> Iterator[None]:
     """It steps outside the transformations around it, so an effect would skip their loops and lanes."""
-    handler, trace = requests.local.handler, compat.current_trace()
+    handler, trace = current_handler.value, compat.current_trace()
     try:
         if handler is not None and trace is not compat.eval_trace:
             guard = beneath_transformations("eval_context", trace)
-            guard.outer, requests.local.handler = handler, guard
+            guard.outer, current_handler.value = handler, guard
         yield from original()
     finally:
-        requests.local.handler = handler
+        current_handler.value = handler
 
 
 def flax_trial(original: Function, /, fun: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
     """Under partial evaluation every read would be unknown, so no initializer in a Flax scan could read a slot."""
-    trial = requests.local.handler and compat.flax_trial_by_staging(fun, inputs)
+    trial = current_handler.value and compat.flax_trial_by_staging(fun, inputs)
     return trial or original(fun, inputs, *args, **kwargs)
 
 

@@ -1,8 +1,8 @@
 """What a backward rule may do, and what it sees of its forward pass."""
 
 import dataclasses
+import functools
 import itertools
-import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
@@ -17,6 +17,7 @@ from _jax_effects.core.errors import EffectError, refusal
 from _jax_effects.core.guards import Guard
 from _jax_effects.core.lanes import JACOBIAN_AXIS, VmapLanes
 from _jax_effects.core.requests import Address, Handler, Request, perform
+from _jax_effects.core.thread_value import ThreadValue
 
 from .forward import without_scope
 
@@ -90,7 +91,7 @@ class Backward(Handler):
         if not self.cotangents:
             return
         tracers = [tracer for leaf in self.cotangents for tracer in traces.peel(leaf)]
-        for trace in itertools.takewhile(lambda trace: trace is not _local.backward_trace, traces.chain(self.trace)):
+        for trace in itertools.takewhile(lambda trace: trace is not _backward_trace.value, traces.chain(self.trace)):
             if isinstance(trace, compat.BatchTrace) and not any(map((lanes := VmapLanes(trace)).varies, tracers)):
                 yield from {lanes.name} - {JACOBIAN_AXIS}
         if compat.checks_vma():
@@ -116,12 +117,8 @@ def traced_before_it_runs(rule: Callable[..., T]) -> Callable[..., T]:
     return trace
 
 
-class _Local(threading.local):
-    #: The trace in which the innermost backward pass runs. Any `vmap` above it was part of the forward pass.
-    backward_trace: Trace = None
-
-
-_local = _Local()
+#: The trace in which the innermost backward pass runs. Any `vmap` above it was part of the forward pass.
+_backward_trace: ThreadValue[Trace] = ThreadValue(None)
 _linearized_under: weakref.WeakKeyDictionary[Jaxpr, tuple[context.ContextItem, ...]] = weakref.WeakKeyDictionary()
 
 
@@ -134,12 +131,9 @@ def backward_pass(jaxpr: Jaxpr, run: Callable[[], T]) -> T:
     items = context.items()
     original = _linearized_under.get(jaxpr, items)
     strangers = [item.owner for item in items if item not in original and not item.is_late_bound]
-    previous = _local.backward_trace
-    try:
-        _local.backward_trace = compat.current_trace()
-        return Guard(lambda request: request.address.owner in strangers, _outlived).run(run) if strangers else run()
-    finally:
-        _local.backward_trace = previous
+    if strangers:
+        run = functools.partial(Guard(lambda request: request.address.owner in strangers, _outlived).run, run)
+    return _backward_trace.run(compat.current_trace(), run)
 
 
 def _outlived(request: Request) -> EffectError:
