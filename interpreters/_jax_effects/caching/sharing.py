@@ -48,15 +48,19 @@ def trace_jit(trace: Function, fun: Any, *args: Any) -> Any:
 
 
 def needs_no_context(fun: Any) -> bool:
-    """For a function that has been traced."""
+    """Whether `fun`, which has just been traced, did without the context."""
     return context.local.context is not None and (compat.is_eager_primitive(fun) or _is_context_free(fun))
 
 
 def without_context(run: Function, *args: Any) -> Any:
+    """Calls `run` as plain JAX would, with no context and no handler."""
     return current_handler.run(None, context.run_under, context.ROOT, None, run, *args)
 
 
 @functools.lru_cache(maxsize=256)
 def traced_once(call: Function, custom: Any) -> Function:
-    """JAX traces `relu` and its rule anew at every call, which takes longer than the rest of a layer."""
+    """A jitted form of one of JAX's own custom functions, such as `relu`.
+
+    JAX traces such a function and its rule anew at each call, which takes longer than the rest of a layer.
+    """
     return jax.jit(context_free(traces.wraps(custom)(lambda *args: call(custom, *args))), inline=True)

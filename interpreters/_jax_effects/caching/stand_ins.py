@@ -12,6 +12,8 @@ from _jax_effects.core import context, traces
 
 
 class _StandIns:
+    """The stand-ins for one set of clauses. They are forgotten when any of those clauses is freed."""
+
     def __init__(self, key: tuple[int, ...], lives_with: list[Any]) -> None:
         self.of: weakref.WeakKeyDictionary[Function, Function] = weakref.WeakKeyDictionary()
         self.calls: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
@@ -55,7 +57,10 @@ def forget(fun: Function) -> None:
 
 
 def has_lasted(jaxpr: Any) -> bool:
-    """Whether a jitted call may enter JAX's C++ cache, which would keep its executable after the clause is gone."""
+    """Whether a jitted call may enter JAX's C++ cache.
+
+    That cache would keep the executable after the clause is gone, so only a call that keeps being made is let in.
+    """
     if _held():
         return False  # that cache would also answer the calls made while the generator is suspended
     table = _current()

@@ -1,4 +1,7 @@
-"""x"""
+"""Every private JAX name that the library uses, and every difference between JAX versions.
+
+The rest of the library calls these as `compat.name`, so a change in JAX is mended in this package alone.
+"""
 
 from .versions import *
 

@@ -1,4 +1,4 @@
-"""x"""
+"""Names for the types that appear in signatures."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""x"""
+"""Abstract values: the types of arrays, keys and Refs."""
 
 from collections.abc import Callable
 from typing import Any

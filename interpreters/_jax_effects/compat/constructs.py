@@ -1,4 +1,4 @@
-"""x"""
+"""The parameters of JAX's control-flow primitives: taking them apart, and binding them again with another body."""
 
 import itertools
 from collections.abc import Hashable, Sequence
@@ -21,6 +21,7 @@ def switch(index: Any, branches: Sequence[Function], params: Params) -> Any:
 
 
 def bind_checkpoint(jaxpr: Jaxpr, args: Sequence[Any], params: Params) -> Any:
+    """Binds a `checkpoint` with another body, which has further inputs and outputs after the original ones."""
     prevent_cse = params["prevent_cse"]
     if isinstance(prevent_cse, tuple):
         prevent_cse = (False,) * len(jaxpr.consts) + prevent_cse + (True,) * (len(args) - len(prevent_cse))
@@ -50,6 +51,8 @@ def bodies_in(params: Params) -> list[Jaxpr]:
 
 
 def bind_jit_with(body: Jaxpr, args: Values, params: Params) -> Values:
+    """Binds a `jit` with another body, which has further inputs and outputs after the original ones."""
+
     def padded(name: str, count: int, filler: Any) -> tuple[Any, ...]:
         return params[name] + (filler,) * (count - len(params[name]))
 
@@ -70,6 +73,8 @@ CALL_PRIMITIVES = ("jit", "remat2", "closed_call", "eval_jaxpr", "shard_map", "c
 
 
 class Scan(NamedTuple):
+    """The parts of a `scan` equation."""
+
     body: Jaxpr
     consts: list[Any]
     init: list[Any]
@@ -87,6 +92,8 @@ def scan_parts(params: Params, operands: Values) -> Scan:
 
 
 class While(NamedTuple):
+    """The parts of a `while` equation."""
+
     test: Jaxpr
     body: Jaxpr
     test_consts: list[Any]
@@ -100,7 +107,7 @@ def while_parts(params: Params, operands: Values) -> While:
 
 
 def deciding_operands(params: Params, operands: Values) -> Values:
-    """Those operands of a `cond` or a `while_loop` on which it depends what runs."""
+    """The operands of a `cond` or a `while_loop` that can decide what runs."""
     return operands[:1] if "branches" in params else operands
 
 
@@ -117,7 +124,7 @@ def bind_linear_solve(primitive: Any, params: Params, functions: list[tuple[Jaxp
 
 
 class ShardMap(NamedTuple):
-    """The body and the specs are None until the call has been staged."""
+    """The parts of a `shard_map` equation. The body and the specs are None until the call has been staged."""
 
     body: Jaxpr
     in_specs: Any

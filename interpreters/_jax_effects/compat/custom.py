@@ -1,4 +1,4 @@
-"""x"""
+"""The insides of `custom_jvp`, `custom_vjp`, `custom_gradient` and `hijax` primitives."""
 
 import functools
 import os

@@ -1,4 +1,4 @@
-"""x"""
+"""Making, rearranging and evaluating jaxprs. Before JAX 0.11, a jaxpr with constants was a class of its own."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""x"""
+"""The insides of `jax.jit`, and its caches."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""x"""
+"""JAX's configuration, and the axis names that are bound."""
 
 import contextlib
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""x"""
+"""The private functions that `patches` wraps. A name in capitals is an (owner, attribute) pair, or a list of them."""
 
 from typing import Any
 

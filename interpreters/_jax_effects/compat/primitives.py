@@ -1,4 +1,4 @@
-"""x"""
+"""Defining primitives, and telling JAX's own from other libraries'."""
 
 import functools
 from typing import Any
@@ -17,6 +17,10 @@ batching_rules: Any = batching.fancy_primitive_batchers
 
 
 class _Unhandled(effects.Effect):
+    """The JAX effect of every staged request. It keeps JAX from dropping the equation, and marks the bodies that have
+    one.
+    """
+
     def __repr__(self) -> str:
         return "UnhandledEffect"
 

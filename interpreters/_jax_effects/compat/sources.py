@@ -1,4 +1,4 @@
-"""x"""
+"""The line of the user's code that an equation came from."""
 
 import os
 import sys

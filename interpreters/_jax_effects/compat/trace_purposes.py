@@ -1,4 +1,4 @@
-"""x"""
+"""What a trace is for, as far as its label in JAX tells."""
 
 import functools
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Every private JAX name that the library uses, and every difference between JAX versions."""
+"""Traces and tracers."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -39,7 +39,7 @@ def current_trace() -> Trace:
 
 
 def is_inside_bind() -> bool:
-    """Where tracing is under way: whether a primitive's own rule is running, cut off from the traces around it."""
+    """Whether a primitive's own rule is running. JAX hides the enclosing traces from it."""
     return current_trace() in (None, eval_trace)
 
 
@@ -48,7 +48,7 @@ def parent(trace: Trace) -> Trace:
 
 
 def identity(trace: Trace) -> int:
-    """The same for all the traces that JAX makes for one `grad` or `vmap`."""
+    """Identifies one `grad` or `vmap`, for which JAX may make several trace objects."""
     return id(trace.tag)
 
 

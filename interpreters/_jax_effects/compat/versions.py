@@ -1,4 +1,4 @@
-"""x"""
+"""The versions of JAX that the test suite has passed on."""
 
 import jax
 

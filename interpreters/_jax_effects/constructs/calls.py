@@ -1,4 +1,4 @@
-"""x"""
+"""The rules for constructs that run one body once: `jit`, `checkpoint`, and calls that only annotate."""
 
 import functools
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from _jax_effects.discharge.rules import Discharge
 def discharge_call(
     primitive: Any, args: Values, params: Params, bind: Callable[[Jaxpr, Values, Params], Values]
 ) -> Values:
-    """A body that runs once. `bind` gets it with further inputs and outputs after its own."""
+    """`bind` binds the construct with the pure body, which has further inputs and outputs after its own."""
     (body,) = compat.bodies_in(params)
     if hoisted_in(body):
         return compat.evaluate(body, *args)

@@ -1,4 +1,4 @@
-"""x"""
+"""Wrappers for the functions that trace Python to find its closure. Each makes the slots that are read part of it."""
 
 import functools
 import inspect
@@ -16,7 +16,7 @@ from _jax_effects.discharge.hoisting import hoist
 
 
 def _capturing(fun: Function) -> Function:
-    """For a function of `custom_root`, which JAX runs as often as it likes. Its last argument is the data."""
+    """One of the functions of `custom_root`, with its reads made at the call. Its last argument is the data."""
     call_trace = compat.current_trace()
 
     @traces.wraps(fun)

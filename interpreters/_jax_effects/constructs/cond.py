@@ -1,4 +1,4 @@
-"""x"""
+"""The rule for `cond` and `switch`."""
 
 import functools
 from typing import Any

@@ -1,4 +1,4 @@
-"""x"""
+"""The rule for `custom_linear_solve`, on which `cg` and `gmres` run."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The rules for `scan` and `while_loop`."""
+"""The rule for `scan`, and so for `fori_loop` and `lax.map`."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -17,9 +17,10 @@ T = TypeVar("T")
 
 
 class PerStepHandler(Handler):
-    """Around a `scan`: some addresses have one value for each step."""
+    """The handler of `fx.scan`, under which some addresses have one value for each step."""
 
     def owns(self, address: Address) -> bool:
+        """Whether `address` has one value for each step."""
         raise NotImplementedError
 
     def over_steps(self, fun: Callable[..., T], *args: Any) -> T:
@@ -37,7 +38,8 @@ def discharge_scan(primitive: Any, args: Values, params: Params) -> Values:
     else:
         hoist(body, [*consts, *[None] * (count + len(xs))], certain=length != 0)
 
-    # What belongs to one step crosses it as it would cross a call, and is scanned over like `xs` and `ys`.
+    # An address with one value for each step is discharged as for a call. Its inputs and outputs are then scanned over,
+    # like `xs` and `ys`. All other addresses are shared by the steps.
     equations = equations_in([body])
     is_own = [bool(steps and steps.owns(equation.request.address)) for equation in equations]
     own = Discharge([equation for equation, flag in zip(equations, is_own, strict=True) if flag], ONCE)

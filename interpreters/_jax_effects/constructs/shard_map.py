@@ -28,9 +28,10 @@ _NEEDS_VALUES = (
 
 
 def bind_shard_map(bind: Callable[[Values, Params], Any], args: Values, params: Params) -> Any:
-    """`bind` is JAX's own. The body is a Python function, so it is staged to see whether it has effects."""
+    """`bind` is JAX's own. The body is still a Python function, so it is staged to see whether it has effects."""
     call = compat.shard_map_parts(params)
-    # With no handler, staging is only needed if the first try says so. That try must not write to a Ref.
+    # With no handler, only a `with_state` inside the body needs it staged, and asks by raising. Starting again would
+    # repeat a write to a Ref, so a call with Refs is staged at once.
     if current_handler.value is None and not any(compat.is_ref(jax.typeof(arg)) for arg in args):
         try:
             return bind(args, dict(params))
@@ -73,6 +74,7 @@ def _hoist(eqn: Eqn, args: Values, call: compat.ShardMap) -> None:
 
 
 def _discharge(call: compat.ShardMap, args: Values, ctx: DischargeContext) -> Values:
+    """Merges the shards' requests inside the body, which makes them common to all shards, and discharges them."""
     body, in_specs, out_specs, mesh, check_vma, axes = call
 
     def merged(*args: Any) -> Values:
@@ -82,7 +84,7 @@ def _discharge(call: compat.ShardMap, args: Values, ctx: DischargeContext) -> Va
         specs = {"in_specs": (list(in_specs), *extra_in), "out_specs": (list(out_specs), *extra_out)}
         return jax.shard_map(fun, mesh=mesh, axis_names=frozenset(axes), check_vma=check_vma, **specs)
 
-    # Merging changes the requests (their shared axes, the shapes of logs), so the channels are planned after it.
+    # Merging changes the requests, such as the shapes of logs. So the merged body is traced before it is discharged.
     bodies = []
 
     def probe(args: Values) -> Any:
@@ -95,7 +97,7 @@ def _discharge(call: compat.ShardMap, args: Values, ctx: DischargeContext) -> Va
     def rebuild(discharge: Discharge, args: Values, *inputs: Values) -> Any:
         pure = functools.partial(discharge.run, as_function(common))
         call = sharded(pure, (jax.P(), jax.P()), (jax.P(), jax.P()))
-        # One program compiles faster than eager shard_map's operation by operation.
+        # Outside `jit`, a `shard_map` would compile each operation separately, which is slower.
         return (jax.jit(call) if eager else call)(args, *jax.tree.map(lambda x: _unshard(x, axes), inputs))
 
     eager = not traces.is_staging()
@@ -103,6 +105,7 @@ def _discharge(call: compat.ShardMap, args: Values, ctx: DischargeContext) -> Va
 
 
 def _unshard(value: Any, axes: list[Hashable]) -> Any:
+    """`value`, whole in each shard along `axes`."""
     sharding = jax.typeof(value).sharding
     spec = without_axes(sharding.spec, axes)
     return value if spec == sharding.spec else jax.sharding.reshard(value, sharding.update(spec=spec))

@@ -1,4 +1,4 @@
-"""The table of rules for primitives whose bodies are jaxprs, and the rules for calls, branches and linear solves."""
+"""The rule for each primitive whose bodies are jaxprs. Requests in the body of any other are refused."""
 
 import functools
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""x"""
+"""The rule for `while_loop`."""
 
 from typing import Any
 

@@ -1,4 +1,8 @@
-"""What traced Python can see (the scope, slot types, clauses), and how that enters JAX's cache keys.
+"""The context: all that traced Python can see besides its arguments, such as the scope, slot types and clauses.
+
+JAX reuses a function's trace when the arguments have the same types. So the context has to be part of JAX's cache keys,
+or a trace made under one handler would be reused under another. The key leaves out the name of the scope, so that one
+trace of a jitted block can serve all the layers of a network.
 
 A context holds no tracers, so a custom rule may keep one and run under it later.
 """
@@ -27,21 +31,22 @@ class ContextItem:
 
     #: The `Address.owner` of the requests that it handles, if any.
     owner: Hashable = None
-    #: Whether it serves the backward rules that run under it, wherever their forward call was made.
+    #: Whether a backward rule uses the item that is open when the rule runs, as for logs, rather than the one that was
+    #: open at its forward call, as for state.
     is_late_bound = False
-    #: Whether it changes what Python calls do, which leaves no equation behind to tell of it.
+    #: Whether it changes what Python functions return, as a clause does. No equation shows that this happened.
     replaces_calls = False
 
     def cache_key(self, path: str) -> Hashable:
-        """All that code in the scope `path` can learn from this layer. Equal views share traces."""
+        """All that code in the scope `path` can learn from this item. Code under equal keys shares its traces."""
         return self
 
     def lives_with(self) -> Sequence[Any]:
-        """Objects without any of which this layer's view can never come up again."""
+        """Objects that this item's key refers to. When one is freed, the traces made under the key are dropped."""
         return ()
 
     def see_trace(self, jaxpr: compat.Jaxpr) -> None:
-        """Sees each jaxpr that `jit`, `eval_shape` or `make_jaxpr` traces under this layer."""
+        """Is given each jaxpr that is traced under this item but not run, as by `eval_shape` or `make_jaxpr`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +79,7 @@ def token_of(value: Hashable) -> Token:
 
 
 class Context:
-    """A scope path such as `"a/b/"`, and the enclosing layers, outermost first."""
+    """A scope path such as `"a/b/"`, and one item for each enclosing call that matters, outermost first."""
 
     __slots__ = ("depth", "held", "items", "level", "parent", "path", "token")
 
@@ -82,7 +87,8 @@ class Context:
         self.path, self.items, self.parent = path, items, parent
         #: The enclosing `with` blocks that a generator or coroutine has entered.
         self.held: tuple[OpenBlock, ...] = parent.held if parent else ()
-        # The depth keeps a scope from sharing traces with its own ancestors, which a pin cannot reach.
+        # Depth is in the cache key. Marking a trace as dependent on the scope's name affects only scopes entered later,
+        # so a scope must never share the key of an ancestor that is still open.
         self.depth = 0 if parent is None else parent.depth + (path != parent.path)
         self.level = weakref.ref(traces.current_level() or compat.eval_trace)
         self.token = token_of((self.depth, *(item.cache_key(path) for item in items)))
@@ -104,9 +110,10 @@ class Context:
             context = context.parent
 
     def key(self) -> Hashable:
+        """What JAX adds to its cache keys under this context. It is None for the root, so plain JAX is not affected."""
         if not (self.path or self.held):
             return self.token if self.items else None
-        # A pin takes effect at the next scope entry, so a shared key must not be live in two threads.
+        # The thread is in a shared key for the same reason: another thread may mark it while this scope is open.
         return self.token, self.path if self.token.depends_on_name else threading.get_ident(), bool(self.held)
 
     def path_at_start_of(self, trace: compat.Trace) -> str:
@@ -124,14 +131,14 @@ ROOT = Context("", (), None)
 
 
 class _Local(threading.local):
-    context: Context | None = ROOT  # None while JAX's own array functions are traced
+    context: Context | None = ROOT  # None while a function is traced for all contexts: see caching/sharing.py
 
 
 local = _Local()
 
 
 class NeedsContext(Exception):
-    """One of JAX's array functions called back into code with effects, so its trace cannot be shared."""
+    """A `jax.numpy` function called back into code with effects, so its trace cannot be shared between contexts."""
 
 
 def current() -> Context:
@@ -148,7 +155,7 @@ def current() -> Context:
 
 
 def items() -> tuple[ContextItem, ...]:
-    """The current layers, for a hook. Unlike `current`, this does not make an array function need the context."""
+    """The current context's items, for a patch. Unlike `current`, this never raises."""
     return (local.context or ROOT).items
 
 
@@ -158,6 +165,7 @@ def _become(context: Context | None, key: Hashable) -> None:
 
 
 def run_under(context: Context | None, key: Hashable, fun: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """Calls `fun` under `context`, with `key` in JAX's cache keys."""
     previous = local.context, _jax_cache_key.value
     # Unlike a `finally`, this also holds if a KeyboardInterrupt lands while the context is being restored.
     try:

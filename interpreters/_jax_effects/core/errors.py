@@ -6,7 +6,18 @@ from _jax_effects import compat
 
 
 class EffectError(Exception):
-    """A program has no exact meaning, or its input is wrong. Nothing has changed when this is raised."""
+    """A program has no exact meaning, or its input is wrong. No state has changed when this is raised.
+
+    The message names the slot, shows your line and gives a fix.
+
+    Example:
+        >>> import effects as fx
+        >>> try:
+        ...     fx.with_state(lambda: fx.get_state("cuont"))({"count": 0})
+        ... except fx.EffectError as error:
+        ...     "The nearest name is 'count'" in str(error)
+        True
+    """
 
 
 def refusal(message: str) -> EffectError:

@@ -13,6 +13,8 @@ from .errors import refusal
 
 
 class Trial:
+    """What is known about one trial trace."""
+
     def __init__(self) -> None:
         #: What the body changes.
         self.changed: set[Hashable] = set()

@@ -1,4 +1,4 @@
-"""Handlers that refuse requests from code whose place in the program's order JAX has lost."""
+"""Guards: handlers that refuse requests from code that JAX runs out of the program's order."""
 
 import functools
 from collections.abc import Callable

@@ -1,4 +1,8 @@
-"""The lanes of a `vmap` and the shards of a `shard_map`, behind one interface."""
+"""The lanes of a `vmap` and the shards of a `shard_map`, behind one interface.
+
+Lanes run in lockstep and share one state. So the requests that they all make at one call have to become a single
+request outside them. A request's `batch` rule says how, using the methods of `Lanes`.
+"""
 
 from collections.abc import Hashable, Sequence
 from typing import Any, Protocol
@@ -28,7 +32,7 @@ class Lanes:
 
     name: Hashable
     size: Any
-    #: The name again, if it is that of a mesh axis.
+    #: The set of just `name` if this is an axis of a mesh, and otherwise empty.
     mesh_axes: frozenset[Hashable] = frozenset()
 
     def common(self, request: MayDiffer, values: Sequence[Any]) -> list[Any]:
@@ -36,6 +40,7 @@ class Lanes:
         raise NotImplementedError
 
     def total(self, value: Any) -> Any:
+        """The sum of the value over all lanes."""
         raise NotImplementedError
 
     def gather(self, value: Any) -> Any:
@@ -86,7 +91,7 @@ def checked_by_dataflow(axis: Hashable) -> context.Flag:
 
 
 class NeedsDataflow(EffectError):
-    """Asks the enclosing `shard_map` to start again under `CheckedByDataflow`."""
+    """Asks the enclosing `shard_map` to start again, and this time to stage its body and check it."""
 
     def __init__(self, axis: Hashable, request: MayDiffer) -> None:
         super().__init__(f"Nothing can check here that all shards give {request} the same value. Use check_vma=True.")
@@ -97,7 +102,7 @@ assert_common_p, assume_common_p = marker("assert_common"), marker("assume_commo
 
 
 class NamedLanes(Lanes):
-    """An axis that is bound around the handler, and so is reached by collectives."""
+    """A `vmap` or `shard_map` axis that is reached by its name, through collectives such as `psum`."""
 
     def __init__(self, name: Hashable) -> None:
         self.name, self.size = name, lax.axis_size(name)
@@ -118,7 +123,7 @@ class NamedLanes(Lanes):
         return [assert_common_p.bind(value, axis=self.name, common_for=request) for value in values]
 
     def assume_common(self, values: Sequence[Any]) -> Sequence[Any]:
-        """For the state that comes in. `pmap` gives each shard a copy, and cannot say that they are equal."""
+        """Declares the incoming state equal in all shards. `pmap` gives each a copy, and has no way to say so."""
         return (
             [assume_common_p.bind(v, axis=self.name) for v in values]
             if checked_by_dataflow(self.name).is_set()
@@ -162,8 +167,9 @@ def _transpose_merge(cotangent: Any, _: Any, *, axis: Hashable, common_for: MayD
     return [cotangent if common_for else _merge_p.bind(cotangent, axis=axis, common_for=None)]
 
 
-# Sums over an enclosing `vmap`, or checks that its lanes agree, and disappears as that `vmap` is applied. With a
-# `jit` in between, only the `vmap` can tell whether a value is batched; inside a `shard_map`, `psum` cannot reach it.
+# Merges the lanes of a named `vmap` around a `with_state`: it sums a value, or checks that the lanes agree. It vanishes
+# when that `vmap` is applied. `psum` would not do: with a `jit` in between, only the `vmap` can tell whether a value is
+# batched, and inside a `shard_map`, `psum` cannot reach a `vmap`'s axis.
 _merge_p = compat.Primitive("merge_lanes")
 _merge_p.def_abstract_eval(lambda aval, **_: aval)
 compat.register_linear(_merge_p, _transpose_merge)

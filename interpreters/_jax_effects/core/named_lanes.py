@@ -1,4 +1,4 @@
-"""x"""
+"""Merging requests along axes that have no trace of their own for `perform` to pass: those known only by name."""
 
 import functools
 from collections.abc import Hashable, Sequence

@@ -15,6 +15,8 @@ from .thread_value import ThreadValue
 
 
 class Purpose(enum.Enum):
+    """What the partial evaluation that starts next is for."""
+
     #: The next partial evaluation runs the program.
     RUN = enum.auto()
     #: It hoists constants out of a scan.

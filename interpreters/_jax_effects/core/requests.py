@@ -27,11 +27,12 @@ class Address:
 
     owner: Hashable
     name: str
-    #: The mapped calls that still have to unstack it, outermost first, as (call, axis).
+    #: The `fx.vmap` and `fx.scan` calls between the request and its handler that map over this slot, outermost first.
+    #: Each is a pair of the call's number and the axis.
     stacks: tuple[tuple[int, int], ...] = ()
-    #: Scope path and name as the user gave them; None if the address does not move with the scope.
+    #: The scope's path followed by the name. None if the address is the same from every scope.
     path: str | None = dataclasses.field(default=None, compare=False)
-    #: The effect's own note on how the name was spelt.
+    #: What the effect needs, besides the path, to look the name up again in another scope.
     spelling: str = dataclasses.field(default="", compare=False)
 
     def __str__(self) -> str:
@@ -40,18 +41,22 @@ class Address:
 
 @dataclasses.dataclass(frozen=True)
 class Request:
-    """One use of an effect. It takes and gives flat lists of arrays, and is staged as one equation."""
+    """One use of an effect. It takes and gives flat lists of arrays, and is staged as one equation.
+
+    An effect defines subclasses. `class Get(Request, name="get_state")` makes the primitive that stands for it in a
+    jaxpr. `batch` and `jvp` are its rules under `vmap` and differentiation.
+    """
 
     address: Address
 
     primitive: ClassVar[Any]
     #: Whether skipping or repeating it would change the program's meaning.
     mutates: ClassVar[bool] = False
-    #: Whether a backward rule that repeats it gets the answer that the forward pass got.
+    #: Whether it reads a value. A backward rule that repeats a read gets the answer that the forward pass got.
     is_read: ClassVar[bool] = False
-    #: Whether it must be made once, before any construct that contains it.
+    #: Whether it is taken out of every construct around it and made once beforehand, as an `init` is.
     hoisted: ClassVar[bool] = False
-    #: False for a check that a rule, which JAX runs after the fact, need not repeat.
+    #: Whether it only checks something. Code that JAX runs after the fact skips it.
     is_assertion: ClassVar[bool] = False
     #: The function that handles it, for error messages.
     handled_by: ClassVar[str] = "with_state"
@@ -64,9 +69,11 @@ class Request:
         return str(self.address)
 
     def results(self) -> Sequence[Aval]:
+        """The types of what it gives."""
         return ()
 
     def at(self, address: Address) -> Self:
+        """The same request for another address."""
         return dataclasses.replace(self, address=address)
 
     def in_current_scope(self, relative: str) -> "Request | None":
@@ -74,11 +81,11 @@ class Request:
         return self
 
     def uncertain(self) -> Self:
-        """A hoisted request as it is made for a body that may never run."""
+        """For a hoisted request: the request as it is made on behalf of a body that may never run."""
         return self
 
     def group(self) -> Hashable:
-        """Requests with equal groups share a channel."""
+        """Within one construct, requests with equal groups are served by one discharge rule."""
         return self
 
     def batch(self, lanes: Lanes, args: Values) -> Values:
@@ -94,6 +101,7 @@ class Request:
         return False
 
     def differs(self) -> EffectError:
+        """The refusal for operands that differ between lanes when they must not."""
         return refusal(f"The value for {self} differs between the lanes of a vmap or shard_map.")
 
     def jvp(self, tangents: Tangents, args: Values) -> Values:
@@ -101,12 +109,16 @@ class Request:
         return perform(self, *tangents.split(args)[0])
 
     def map_written(self, mark: Callable[[Any], Any]) -> None:
-        """Passes what later requests will read of this one's work through `mark`, which changes no value."""
+        """Passes the value that this request has changed through `mark`, an identity with a special derivative."""
 
     def check_backward(self) -> None:
         """Raises if a backward rule may not make this request."""
 
     def staged(self, trace: Trace, args: Values) -> Values:
+        """Appends this request to the jaxpr that `trace` is building.
+
+        The name is recorded relative to the scope in which the trace began, so that another scope can reuse the jaxpr.
+        """
         path, start = self.address.path, context.current().path_at_start_of(trace)
         relative = path[len(start) :] if path is not None and path.startswith(start) else None
         params = {"request": self, "relative": relative}
@@ -119,6 +131,7 @@ class Request:
         return compat.stage(trace, self.primitive, args, self.results(), params | {"trial": trial}, pure=True)
 
     def unanswered(self) -> Values:
+        """What happens when no handler takes the request."""
         raise refusal(
             f"Nothing handles {self.primitive.name} of {self}. Call this code inside fx.{self.handled_by}. If it is, "
             "the effect is in code that JAX runs later or on its own, such as a callback, or a derivative rule whose "
@@ -166,9 +179,12 @@ def request_of(params: Params) -> Request | None:
 
 
 class Handler:
-    """Sees each request that reaches its `base` trace. What it performs in turn goes to the handlers outside it."""
+    """Answers the requests that reach the trace under which it was run.
 
-    #: A watcher sees requests where they are made, whatever the trace.
+    What `answer` performs in turn goes to the handlers outside this one, so a request is passed on by performing it.
+    """
+
+    #: Whether it sees each request where it is made, before any transformation inside the handler has.
     sees_nested_traces: ClassVar[bool] = False
 
     trace: Trace = None
@@ -179,10 +195,13 @@ class Handler:
         return perform(request, *args)
 
     def handles(self, request: Request) -> bool:
-        """Whether a request must not get past without being answered."""
+        """Whether `request` is this handler's business. It is then refused if it comes from beneath the handler's
+        trace.
+        """
         return True
 
     def run(self, fun: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Calls `fun` with this as the innermost handler."""
         self.trace, self.outer, self.mesh = (
             compat.current_trace(),
             current_handler.value,
@@ -199,6 +218,8 @@ current_handler: ThreadValue[Handler | None] = ThreadValue(None)
 
 
 class _Listeners(threading.local):
+    """Objects that have to know when something they have read is changed."""
+
     def __init__(self) -> None:
         #: Each is told of every mutation, in the order of tracing, until it returns True.
         self.all: weakref.WeakSet[Callable[[Request], bool]] = weakref.WeakSet()
@@ -221,7 +242,7 @@ def perform(request: Request, *args: Any) -> Values:
             results = current_handler.run(handler.outer, handler.answer, request, meshes.cast(args))
         return meshes.cast(results)
     if handler is not None and trace in traces.chain(handler.trace):
-        # JAX is running a rule beneath the handler's transformation.
+        # JAX is running a rule outside the transformation that the handler is inside, so the handler cannot answer.
         return (
             request.unanswered()
             if handler.handles(request)
@@ -276,7 +297,7 @@ def _across_vmap(request: Request, lanes: VmapLanes, args: Values) -> Values:
 
 
 def known(request: Request, value: Any) -> Any:
-    """The value inside a tracer of partial evaluation."""
+    """The value inside a tracer of partial evaluation, which must be one that has been computed."""
     if not isinstance(value, compat.PartialEvalTracer):
         return value
     if compat.unwrap(value) is None:

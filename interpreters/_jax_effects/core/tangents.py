@@ -1,4 +1,8 @@
-"""Derivatives through effects: a differentiation remembers the tangents of what is written under it."""
+"""Derivatives through effects.
+
+A handler outside a `grad` must only be given primal values. So the differentiation keeps the tangent of each write, and
+puts it back on when the slot is read.
+"""
 
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -11,7 +15,7 @@ class Tangents:
 
     def __init__(self, trace: compat.Trace) -> None:
         self.trace = trace
-        # Kept on the trace, so that it ends with the differentiation.
+        # What each effect has kept back, by address. It lives on the trace, so that it ends with the differentiation.
         self.memory: dict[Hashable, Any] = vars(trace).setdefault("remembered_tangents", {})
 
     def split(self, values: Sequence[Any]) -> tuple[list[Any], list[Any]]:

@@ -25,7 +25,7 @@ def chain(trace: Trace) -> Iterator[Trace]:
 
 
 def level(trace: Trace) -> Trace:
-    """The trace in which operations under `trace` end up."""
+    """The trace in which operations under `trace` end up: the one that stages or evaluates them."""
     while not isinstance(trace, compat.StagingTrace) and (parent := compat.parent(trace)):
         trace = parent
     return trace
@@ -52,6 +52,7 @@ def encloses(outer: Trace, trace: Trace) -> bool:
 
 
 def differentiating(trace: Trace) -> list[Trace]:
+    """The differentiations that see the operations under `trace`."""
     return [link for link in chain(trace) if isinstance(link, compat.DIFFERENTIATING_TRACES)]
 
 
@@ -91,7 +92,7 @@ def trace_tree(fun: Function, tree: Any, avals: tuple[Aval, ...]) -> tuple[Jaxpr
 
 
 def vary(tree: Any, axes: frozenset[Any]) -> Any:
-    """Types every leaf as differing between the shards of `axes`."""
+    """Casts each leaf to a type that may differ between the shards of `axes`."""
 
     def widen(leaf: Any) -> Any:
         missing = axes - compat.varying_axes(jax.typeof(leaf))

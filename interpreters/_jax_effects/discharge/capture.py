@@ -1,7 +1,7 @@
-"""Makes `jax.make_jaxpr` close over what it only reads, as it would over values in a Python dict.
+"""Turns the reads in a jaxpr into constants, as if the function had closed over values from a Python dict.
 
-Equinox, Lineax, Optimistix and Diffrax turn a function's closure into arguments that way, and then hide its jaxpr
-in primitives and custom rules of their own. As constants, the slots travel with the arguments, derivatives included.
+Equinox, Lineax, Optimistix and Diffrax trace a function to turn its closure into arguments, and then hide the jaxpr in
+primitives and custom rules of their own. As constants, the slots travel with the arguments, derivatives included.
 """
 
 import dataclasses
@@ -24,7 +24,7 @@ def _open_handlers() -> list[context.ContextItem]:
 
 
 class _Snapshot:
-    """The moment at which some addresses were read. It learns of any later change to them."""
+    """Records that some addresses were read, and listens for any later change to them."""
 
     def __init__(self, addresses: set[Address]) -> None:
         self.addresses = addresses
@@ -40,7 +40,10 @@ class _Snapshot:
 
 @dataclasses.dataclass(frozen=True)
 class Unchanged(Request, name="assert_unchanged"):
-    """Opens a captured jaxpr. It travels back to where the capture was made, after any loop that may write."""
+    """First equation of a jaxpr whose reads became constants. Raises if those slots have since been written.
+
+    It is checked in the trace where the reads were made. By then, any loop around the jaxpr's use has made its writes.
+    """
 
     snapshot: _Snapshot
 
@@ -50,7 +53,7 @@ class Unchanged(Request, name="assert_unchanged"):
         level = self.snapshot.level()
         if level is trace:
             return self.check()
-        # If the capturing trace is over, its jaxpr reads afresh on every call.
+        # If the trace that made the reads has ended, they are part of its jaxpr, and are made afresh at each call.
         return super().staged(trace, args) if level and traces.encloses(level, trace) else ()
 
     def unanswered(self) -> Values:
@@ -83,6 +86,7 @@ class SubstituteReads(Handler):
 
 
 def close_over_reads(jaxpr: Jaxpr, *, guard: bool = True) -> Jaxpr:
+    """`jaxpr` with constants for the addresses that it only reads. With `guard`, it refuses to run once they change."""
     equations = equations_in([jaxpr])
     changing = {equation.request.address for equation in equations if equation.request.mutates}
     reads = {equation.request.address: equation for equation in equations if equation.request.is_read}

@@ -87,6 +87,7 @@ def _anywhere_in(eqn: Eqn, rule: Rule) -> Labels:
 
 
 def _mixed(eqn: Eqn, operands: list[Labels], rule: Rule) -> list[Labels]:
+    """For an equation that we cannot see into: every result may depend on everything."""
     return [_anywhere_in(eqn, rule).union(*operands)] * len(eqn.outvars)
 
 
@@ -112,6 +113,7 @@ def _through(eqn: Eqn, operands: list[Labels], rule: Rule) -> list[Labels]:
 
 
 def _settle(step: Callable[[list[Labels]], list[Labels]], carry: list[Labels]) -> list[Labels]:
+    """Runs the `step` of a loop until the labels of the carry stop growing."""
     while True:
         results = step(carry)
         grown = [old | new for old, new in zip(carry, results, strict=False)]

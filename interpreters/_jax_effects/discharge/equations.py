@@ -1,4 +1,4 @@
-"""x"""
+"""Finds the requests that are staged in a construct's bodies."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -46,6 +46,7 @@ def refuse_mutations(construct: str, bodies: Sequence[Jaxpr]) -> None:
 
 
 def equations_in(bodies: Sequence[Jaxpr]) -> list[Equation]:
+    """The bodies' requests in program order, addressed as seen from the current scope."""
     return [
         Equation(request, avals, source, index)
         for index, body in enumerate(bodies)

@@ -1,4 +1,8 @@
-"""Requests that are made once, before the construct that contains them, and so must not depend on its runs."""
+"""Requests that are taken out of a construct and made once before it, as a slot's `init` is.
+
+Their operands are computed outside the construct from the part of the body that they need. So they must not depend on a
+carry, or on anything else that changes as the construct runs.
+"""
 
 import collections
 from collections.abc import Sequence
@@ -28,7 +32,10 @@ def depends_on_run(request: Request) -> EffectError:
 
 
 def operands_of(eqn: Eqn, body: Jaxpr, known: Sequence[Any], changing: set[Any]) -> Values | None:
-    """Computes the operands of `eqn` outside `body`. None if they need a None of `known` or a changing address."""
+    """Computes the operands of `eqn` outside `body`, or gives None if they depend on how the construct runs.
+
+    `known` has the body's inputs, with None for those that change between runs. `changing` has the addresses that do.
+    """
     if not eqn.invars:
         return ()
     part, used = needed_for(body, eqn.invars)
@@ -49,7 +56,11 @@ def changed_by(bodies: Sequence[Jaxpr]) -> set[Any]:
 def hoist(
     body: Jaxpr, known: Values, *, certain: bool = True, strict: bool = True, known_at: dict[Any, Values] | None = None
 ) -> None:
-    """Makes the hoisted requests of `body`, whose inputs are `known`, or None where they change between runs."""
+    """Makes the hoisted requests of `body`. `known` has its inputs, with None for those that change between runs.
+
+    `certain` says that the body runs at least once. Without `strict`, a request that cannot be hoisted is skipped
+    rather than refused. `known_at` replaces `known` for some addresses.
+    """
     eqns = hoisted_in(body)
     changing = changed_by([body]) if eqns else set()
     for eqn in eqns:
@@ -63,7 +74,9 @@ def hoist(
 
 
 def hoist_branches(branches: Sequence[Jaxpr], operands: Sequence[Any]) -> None:
-    """As `hoist`. An address that several branches have must not depend on data: only the taken one could tell."""
+    """Hoists from each branch. An address that is in several must not depend on traced operands, as only one branch
+    runs.
+    """
     counts = collections.Counter(
         address for branch in branches for address in {eqn.params["request"].address for eqn in hoisted_in(branch)}
     )
@@ -78,7 +91,9 @@ def hoist_branches(branches: Sequence[Jaxpr], operands: Sequence[Any]) -> None:
 
 
 class HoistedRule(DischargeRule):
-    """Drops a request that has been hoisted already. In a hoisting run, brings its operands out instead."""
+    """Drops a request that has been hoisted already. A `shard_map` hoists by running a body, and then it brings the
+    operands out.
+    """
 
     def enter(self) -> tuple[Any, Any]:
         return None, None
@@ -95,6 +110,8 @@ class HoistedRule(DischargeRule):
 
 
 class _FirstOperands(BodyRun):
+    """Keeps the operands of the first request, as the body's output."""
+
     def __init__(self, keep: bool) -> None:
         self.keep, self.operands = keep, None
 

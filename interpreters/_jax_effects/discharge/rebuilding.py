@@ -1,4 +1,4 @@
-"""Turns a construct whose bodies have effects into a pure construct between first-order requests."""
+"""Binds the pure form of a construct, between the requests that enter and leave it."""
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
@@ -17,8 +17,8 @@ from .rules import Discharge, DischargeContext, Runs
 from .unknown_tangents import forbid_derivative
 
 T = TypeVar("T")
-#: Builds the pure construct from its operands and the channels' inputs and carries.
-#: Gives the construct's results and the channels' carries and outputs.
+#: Builds the pure construct from its operands and the discharge rules' inputs and carries. Gives the construct's
+#: results, and the rules' carries and outputs.
 Rebuild = Callable[[Discharge, Values, Values, Values], tuple[Values, Values, Values]]
 
 ONCE = DischargeContext(Runs.ONCE)
@@ -43,7 +43,11 @@ def bind_pure(discharge: Discharge, args: Values, rebuild: Rebuild, body: Jaxpr,
 
 
 def sealed(discharge: Discharge, construct: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    """Runs a pure construct, and refuses requests from its derivative rules that would bypass the channels."""
+    """Runs a pure construct.
+
+    JAX may now trace derivative rules in it for the first time. Their requests were not there to be discharged, so they
+    are refused if they could be out of order with those that were.
+    """
     return Guard(discharge.conflicts, only_in_rule).run(construct, *args, **kwargs)
 
 
@@ -68,7 +72,11 @@ def _rebuilt(body: Jaxpr, key: Hashable, tree: Any, avals: Any) -> list[Any]:
 
 
 def bind_differentiated(bind: Callable[[], T], operands: Values) -> T:
-    """Binds a pure construct under a differentiation, whose remembered tangents its rules' writes bypass."""
+    """Binds a construct that has no effects of its own under a differentiation.
+
+    Its derivative rules may still change a slot, and they run where the differentiation cannot keep the tangent. So a
+    derivative through such a slot is refused.
+    """
     mutations: dict[Address, Request] = {}
 
     def note(request: Request) -> None:

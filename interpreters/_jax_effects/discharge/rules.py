@@ -1,4 +1,13 @@
-"""How effects cross a construct: requests are made before and after it, and its bodies are answered locally."""
+"""The protocol between effects and constructs, which lets N constructs and M effects do with N + M rules.
+
+A construct makes a `Discharge` of its bodies, which has one `DischargeRule` for each slot or log. Then it calls:
+
+1. `enter`, before the construct. Each rule makes requests, and gives an input for the bodies and a first carry.
+2. `run`, for each body. Each rule answers the body's requests from those values, and gives its next carry and an
+output.
+3. `leave`, after the construct, with the last carries and the outputs. Each rule makes the requests that stand for all
+that the bodies did.
+"""
 
 import dataclasses
 import enum
@@ -19,7 +28,7 @@ class Runs(enum.Enum):
     """How often a construct runs a body."""
 
     ONCE = enum.auto()
-    #: Once, but a derivative rule may run in its place and make fewer requests.
+    #: Once, as the body of a custom function. A derivative rule may run in its place and make fewer requests.
     OR_RULE = enum.auto()
     MAYBE = enum.auto()
     REPEATEDLY = enum.auto()
@@ -27,7 +36,7 @@ class Runs(enum.Enum):
 
 @dataclasses.dataclass(frozen=True)
 class DischargeContext:
-    """What a channel needs to know about the construct that it crosses."""
+    """What a discharge rule needs to know about the construct."""
 
     runs: Runs
     #: The number of steps of a loop, if that does not depend on data.
@@ -58,7 +67,7 @@ class BodyRun:
 
 
 class DischargeRule:
-    """Takes one group of requests across a construct. Inputs, carries and outputs are pytrees of arrays.
+    """Takes one group of requests into and out of a construct. Inputs, carries and outputs are pytrees of arrays.
 
     This base class serves a request that has no operands and changes nothing: it is made once, beforehand.
     """
@@ -72,17 +81,19 @@ class DischargeRule:
         return self.perform(self.equations[0], self.request), None
 
     def start_run(self, given: Any, carry: Any, body: int) -> BodyRun:
+        """At the start of the body with index `body`: what answers the requests in it."""
         return BodyRun(given)
 
     def leave(self, carry: Any, output: Any) -> None:
         """After the construct. A scan's outputs are stacked."""
 
     def perform(self, equation: Equation, request: Request, *args: Any) -> Values:
+        """Makes a request on behalf of `equation`, so that a refusal shows that equation's line."""
         with compat.at_source(equation.source):
             return perform(request, *args)
 
     def conflicts(self, request: Request) -> bool:
-        """Whether a request to this address that bypasses the channel could be out of order."""
+        """Whether `request` could be out of order if a derivative rule made it directly, while the construct runs."""
         return request.mutates or any(equation.request.mutates for equation in self.equations)
 
 
@@ -101,7 +112,7 @@ class AssertionRule(DischargeRule):
 
 
 class Discharge:
-    """All the channels of one construct, in the order of first use."""
+    """The discharge rules of one construct, in the order of first use."""
 
     def __init__(self, equations: Sequence[Equation], ctx: DischargeContext) -> None:
         groups: dict[Hashable, list[Equation]] = {}
@@ -119,7 +130,7 @@ class Discharge:
     def run(
         self, fun: Callable[..., T], args: Values, given: Values, carries: Values, body: int = 0
     ) -> tuple[T, list[Any], list[Any]]:
-        """Calls `fun` as a pure function. Gives its result, and each channel's carry and output."""
+        """Calls `fun` as a pure function. Gives its result, and each rule's carry and output."""
         rules = zip(self.rules.items(), given, carries, strict=True)
         runs = {group: rule.start_run(value, carry, body) for (group, rule), value, carry in rules}
         result = _BodyHandler(runs).run(fun, *args)
@@ -136,6 +147,8 @@ class Discharge:
 
 
 class _BodyHandler(Handler):
+    """Hands each request in a body to the run of its group."""
+
     def __init__(self, runs: dict[Hashable, BodyRun]) -> None:
         self.runs = runs
 

@@ -1,4 +1,7 @@
-"""Derivatives that would have to pass through a slot inside a custom function, and so are refused."""
+"""Refuses a derivative that would have to pass through a slot inside a custom function.
+
+The function's rule knows only about its arguments, so JAX would silently take such a derivative to be zero.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +17,8 @@ from _jax_effects.core.errors import refusal
 def forbid_derivative(value: Any, sources: Sequence[Any], names: str) -> Any:
     """`value`, whose derivative with respect to `sources` is refused if anything uses it.
 
-    Refusing late lets JAX's dead-code elimination spare statistics, whose derivatives nobody wants.
+    The refusal waits for that use. So a statistic that is only stored needs no `stop_gradient`: JAX drops its
+    derivative as dead code.
     """
     sources = [source for source in sources if _is_inexact(source)]
     return _forbid(names, value, sources) if sources and _is_inexact(value) else value
@@ -48,9 +52,10 @@ def zero_tangent(value: Any) -> Any:
 
 
 def hidden_from_rule(values: Any, arguments: Sequence[Any]) -> Any:
-    """`values`, constant to each differentiation up to the first that perturbs `arguments`.
+    """Makes `values` constant for the differentiation that runs a custom rule, and for those inside it.
 
-    That one runs a custom rule, which knows nothing of `values`. Those outside it differentiate the rule's code.
+    That is the innermost one to perturb `arguments`. Those outside it differentiate the rule's code, and so still see
+    `values`.
     """
     return _hide(values, arguments) if any(map(_is_inexact, jax.tree.leaves(values))) else values
 
@@ -84,7 +89,7 @@ def _transpose(cotangent: Any, *operands: Any, names: str, aval: compat.Aval) ->
 
 
 def _batch(axis: Any, operands: Any, dims: Any, **params: Any) -> tuple[Any, None]:
-    # A batched tangent would make JAX batch its primal too.
+    # The result is declared unbatched, or JAX would batch the primal along with it.
     return _unknown_tangent_p.bind(*operands, **params), None
 
 

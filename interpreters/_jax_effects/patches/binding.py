@@ -1,4 +1,4 @@
-"""x"""
+"""Wrappers around the binding of primitives, which is where constructs are discharged."""
 
 import functools
 from typing import Any
@@ -20,6 +20,7 @@ from _jax_effects.discharge.rebuilding import bind_differentiated
 
 
 def primitive(original: Function, primitive: Any, trace: Any, args: Any, avals: Any, params: Params, /) -> Any:
+    """Discharges a construct whose bodies have requests, and guards one whose rules may make some."""
     if current_handler.value is None:
         return original(primitive, trace, args, avals, params)
     if not (bodies := compat.bodies_in(params)):
@@ -40,6 +41,7 @@ def primitive(original: Function, primitive: Any, trace: Any, args: Any, avals: 
 
 
 def _in_bind(original: Function, *args: Any) -> Any:
+    """Calls JAX's `bind_with_trace` under the trace that it expects."""
     with compat.under_trace(compat.TRACE_DURING_BIND):
         return original(*args)
 
@@ -59,6 +61,9 @@ def shard_map(original: Function, primitive: Any, trace: Any, args: Any, avals: 
 
 
 def custom_primitive(original: Function, primitive: Any, trace: Any, args: Any, avals: Any, params: Params, /) -> Any:
+    """For the primitives of `custom_jvp` and `custom_vjp`: guards their rules under a mask, and keeps one that JAX
+    would drop.
+    """
     if limits.MASKED.is_set():
         params = compat.around_rules(params, limits.run_masked_rule)
     if current_handler.value and partial_eval.would_drop_jvp_rule(trace, args) and not compat.is_custom_vjp(params):
@@ -75,6 +80,7 @@ def call_primitive(original: Function, /, primitive: Any, *args: Any) -> Any:
 
 
 def custom_function(call: Function, original: Function, self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """For calls of custom functions. JAX's own, such as `relu`, have no effects, and skip `call`."""
     if sharing.is_marked(self):
         return original(self, *args, **kwargs)
     if not compat.is_array_library_rule(self):

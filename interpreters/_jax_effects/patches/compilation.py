@@ -1,4 +1,4 @@
-"""x"""
+"""Wrappers around tracing and running jitted functions, which decide what JAX's caches may reuse."""
 
 from typing import Any
 
@@ -36,7 +36,7 @@ def trace_body(original: Function, /, fun: Any, *args: Any, **kwargs: Any) -> An
 
 
 def run_jit(original: Function, /, traced: Any, leaves: Any, fun: Any, args: Any, kwargs: Any) -> Any:
-    """At the top level, JAX would compile a jitted function without binding it."""
+    """Binds a jitted function that has effects. At the top level, JAX would compile it without binding it."""
     jaxpr = compat.jaxpr_of(traced)
     is_plain = context.local.context is context.ROOT and current_handler.value is None
     if is_plain or compat.EFFECT not in jaxpr.effects:
@@ -47,12 +47,13 @@ def run_jit(original: Function, /, traced: Any, leaves: Any, fun: Any, args: Any
             return result
         return compat.jit_result(traced, leaves, result[1])
     if compat.checks_special_values() and compat.is_top_level():
-        # JAX finds the source of a NaN by running the Python again, and the pure body would have none.
+        # JAX finds the source of a NaN by running the function's Python again. The pure body has none, so run it now.
         return compat.jit_result(traced, leaves, list(map(jnp.asarray, jax.tree.leaves(fun(*args, **kwargs)))))
     return compat.jit_result(traced, leaves, compat.bind_jit(traced, leaves))
 
 
 def compile_primitive(original: Function, primitive: Any, /, **params: Any) -> Any:
+    """Shares the executable of an eager operation between all contexts."""
     if context.local.context is context.ROOT:
         return original(primitive, **params)
     return context.ROOT.run(original, primitive, **params)

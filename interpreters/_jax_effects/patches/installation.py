@@ -1,4 +1,4 @@
-"""Every place where the library wraps JAX. None of them changes the jaxpr of a program without effects."""
+"""The table of everything that the library wraps. No wrapper changes the jaxpr of a program without effects."""
 
 import functools
 import os
@@ -23,7 +23,7 @@ from .wrapping import Wrapper, when_imported, wrap_attribute, wrap_in_place
 _RUNS_PROGRAM = functools.partial(partial_eval.purpose.run, Purpose.RUN)
 
 
-def _hooks() -> list[tuple[Any, Any, Function]]:
+def _attributes() -> list[tuple[Any, Any, Function]]:
     derivative = functools.partial(binding.custom_function, call_custom_derivative)
     return [
         (*compat.BIND, binding.primitive),
@@ -68,12 +68,12 @@ def _public_functions() -> list[tuple[Function, Wrapper]]:
 
 def install() -> None:
     compat.hide_from_tracebacks(os.path.dirname(__file__))
-    hooks = _hooks()
-    missing = [name for owner, name, _ in hooks if name not in (owner if isinstance(owner, dict) else vars(owner))]
+    patches = _attributes()
+    missing = [name for owner, name, _ in patches if name not in (owner if isinstance(owner, dict) else vars(owner))]
     if missing:
         raise unsupported_jax(f"it has no {', '.join(map(str, missing))}")
-    for hook in hooks:
-        wrap_attribute(*hook)
+    for patch in patches:
+        wrap_attribute(*patch)
     compat.on_eviction(stand_ins.forget)
     for function, wrapper in _public_functions():
         wrap_in_place(function, wrapper)
@@ -81,8 +81,8 @@ def install() -> None:
 
 
 def uninstall() -> None:
-    """Removes the hooks in JAX."""
-    for owner, name, _ in _hooks():
+    """Removes the wrappers from JAX."""
+    for owner, name, _ in _attributes():
         wrap_attribute(owner, name, None)
     for function, _ in _public_functions():
         wrap_in_place(function, None)

@@ -1,4 +1,4 @@
-"""x"""
+"""Wrappers around JAX's transformations, which tell the library what a trace alone does not."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -13,12 +13,14 @@ from _jax_effects.core.requests import current_handler
 
 
 def vmap(original: Function, /, fun: Function, *args: Any, **kwargs: Any) -> Any:
+    """Names the `vmap` inside `jacfwd`. Its lanes are the tangents of one run, and must not each have effects."""
     if current_handler.value is not None and compat.is_jacfwd_pushforward(fun):
         kwargs["axis_name"] = JACOBIAN_AXIS
     return original(fun, *args, **kwargs)
 
 
 def batch_masking(original: Function, /, axis_data: Any, args: Any, dims: Any, **params: Any) -> Any:
+    """Flags the bodies of a `cond` or `while_loop` that all lanes will run, although only some should."""
     current = context.local.context
     deciding = compat.deciding_operands(params, dims)
     if current is None or all(dim is None for dim in deciding) or axis_data.name == JACOBIAN_AXIS:
@@ -27,7 +29,7 @@ def batch_masking(original: Function, /, axis_data: Any, args: Any, dims: Any, *
 
 
 def eval_context(original: Function) -> Iterator[None]:
-    """It steps outside the transformations around it, so an effect would skip their loops and lanes."""
+    """It steps outside the transformations around it, so an effect in it would skip their loops and lanes."""
     handler, trace = current_handler.value, compat.current_trace()
     try:
         if handler is not None and trace is not compat.eval_trace:
@@ -39,7 +41,9 @@ def eval_context(original: Function) -> Iterator[None]:
 
 
 def flax_trial(original: Function, /, fun: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-    """Under partial evaluation every read would be unknown, so no initializer in a Flax scan could read a slot."""
+    """Older versions of Flax make their trial trace by partial evaluation, under which no initializer could read a
+    slot.
+    """
     trial = current_handler.value and compat.flax_trial_by_staging(fun, inputs)
     return trial or original(fun, inputs, *args, **kwargs)
 

@@ -35,7 +35,7 @@ class ForwardReads:
 
 
 class Recorder(Handler):
-    """Around a forward rule."""
+    """The handler around a forward rule. It notes what is read and changed."""
 
     def __init__(self) -> None:
         self.answers: dict[Request, Values] = {}
@@ -55,7 +55,7 @@ class Recorder(Handler):
 
 
 class Backward(Handler):
-    """Around a backward rule."""
+    """The handler around a backward rule. It answers reads from the forward pass, and refuses what has no meaning."""
 
     def __init__(self, seen: ForwardReads, cotangents: Any) -> None:
         self.answers = {request.address: values for request, values in zip(seen.read, seen.answers, strict=True)}
@@ -88,6 +88,7 @@ class Backward(Handler):
         return perform(without_scope(request), *args)
 
     def _summed_axes(self) -> Iterable[Hashable]:
+        """The lanes around the rule that all get the same cotangent, because JAX has already summed it over them."""
         if not self.cotangents:
             return
         tracers = [tracer for leaf in self.cotangents for tracer in traces.peel(leaf)]
@@ -99,7 +100,8 @@ class Backward(Handler):
             yield from set(jax.sharding.get_abstract_mesh().manual_axes).difference(*varying)
 
 
-#: For each effect that serves later rules: makes a layer that keeps its requests for whatever serves them then.
+#: A late-bound effect registers here. Each entry makes a context item under which its requests are staged, so that they
+#: can find their handler when the rule runs.
 placeholder_items: list[Callable[[], context.ContextItem]] = []
 
 
@@ -111,7 +113,7 @@ def traced_before_it_runs(rule: Callable[..., T]) -> Callable[..., T]:
         current = context.current()
         items = [make() for make in placeholder_items]
         missing = [item for item in items if type(item) not in map(type, current.items)]
-        # Any handler turns on the hooks that make the rule's constructs pure.
+        # Any handler turns on the patches, which discharge the constructs in the rule.
         return current.within(*missing).run(Handler().run, rule, *args)
 
     return trace
@@ -123,6 +125,7 @@ _linearized_under: weakref.WeakKeyDictionary[Jaxpr, tuple[context.ContextItem, .
 
 
 def note_linearized(jaxpr: Jaxpr) -> None:
+    """Remembers the context of a forward pass, for `backward_pass`."""
     _linearized_under[jaxpr] = context.items()
 
 

@@ -15,11 +15,11 @@ from .limits import LimitedRule, RuleLimits
 
 
 class CustomCall:
-    """Rules keep this, so once the call is over it holds no tracers of ours."""
+    """The context and static arguments of one call. The rules keep this, so it must not go on holding tracers."""
 
     def __init__(self, static_argnums: Sequence[int], args: Values) -> None:
         self.context = context.current()
-        # A jitted block keeps these rules, and with them this scope.
+        # The rules run in this scope whenever they run, so a jaxpr that holds them cannot serve another scope.
         self.context.depend_on_scope_name()
         self.static_argnums = [index % len(args) for index in static_argnums]
         self.at_call: AtCallSite | None = None
@@ -46,7 +46,7 @@ class CustomCall:
         return self.context.run(LateRule().run, self._limited(fun, forward=True), *args)
 
     def for_later_rule(self) -> context.Context:
-        """The call's context, but with the logs of the code that is running now."""
+        """The call's context, except that late-bound items, such as `with_logs`, are those that are open now."""
         ambient = context.current()
         if ambient is self.context is context.ROOT:
             return ambient
@@ -70,7 +70,7 @@ class CustomCall:
 
 
 def _traced_later(rule: Function) -> Function:
-    """JAX keeps the trace of such a rule inside the jaxprs that call it, where we cannot find it again."""
+    """Tells `staleness` that JAX keeps this rule's trace inside the jaxprs that call it, where it cannot be evicted."""
     is_staged = traces.is_staging()
     return functools.partial(staleness.while_tracing, None, rule) if is_staged else rule
 

@@ -1,8 +1,11 @@
 """The rules for `custom_jvp` and `custom_vjp`.
 
-JAX runs either the function or one of its rules, and so do we: Python without effects runs exactly as often as it
-would without this library. What JAX runs at once makes its requests at the call site. What JAX would stage is
-staged here first, and if it has effects it becomes a pure custom function with further arguments and results.
+JAX runs either the function or one of its rules, and so do we: Python without effects runs exactly as often as it would
+without this library. There are two cases.
+
+- JAX runs the function or a rule at once. Its requests are then made where the function was called.
+- JAX traces the function now, and its rules later. We trace it first. If it has effects, it becomes a pure custom
+  function with further arguments and results, and its rules are wrapped to match.
 """
 
 import functools
@@ -32,6 +35,7 @@ from .limits import RuleLimits
 
 
 def _recorded(fwd: Function, *args: Any) -> Any:
+    """Runs a forward rule, and adds what it read and changed to its residuals."""
     recorder = Recorder()
     pair = recorder.run(fwd, *args) if context.current().handles_requests else fwd(*args)
     # JAX reports a malformed result itself.
@@ -69,7 +73,8 @@ def call_custom_derivative(jax_call: Function, custom: Any, args: Values, kwargs
         wrapped.jvp = like(custom.jvp, functools.partial(call.run, custom.jvp))
     else:
         wrapped.fwd = like(custom.fwd, functools.partial(call.run, _recorded, custom.fwd))
-        # That option has JAX stage the rule, out of the call site's reach. It only pays where the call is staged.
+        # With `optimize_remat`, JAX stages the forward rule, whose requests could then not be made at the call. The
+        # option gains nothing for a call that is not staged, so it is turned off there.
         wrapped.optimize_remat &= staged or not handled
         wrapped.bwd = like(custom.bwd, functools.partial(_backward, call, custom.bwd))
     at_call = call.at_call = AtCallSite(trace, leaves)
@@ -132,6 +137,9 @@ def _reads_behind(body: Jaxpr) -> list[Labels]:
 def _forbid_through_reads(
     result: Any, reads: dict[Any, list[Any]], behind: list[Labels] | None, lines: dict[Any, Any]
 ) -> Any:
+    """Refuses the derivative of each result with respect to the reads that it depends on. `behind` is None if that is
+    unknown.
+    """
     leaves, tree = jax.tree.flatten(result)
     for index, labels in enumerate(behind or [frozenset(reads)] * len(leaves)):
         for address in (address for address in reads if address in labels):
@@ -143,6 +151,7 @@ def _forbid_through_reads(
 def _call_with_effects(
     jax_call: Function, custom: Any, call: CustomCall, static: Values, dynamic: Values, body: Jaxpr, out_tree: Any
 ) -> Any:
+    """Discharges a custom function whose traced `body` has effects."""
     leaves = jax.tree.leaves(dynamic)
     if not compat.is_plain_custom_function(custom):
         raise unsupported(type(custom).__name__, first_request([body]))

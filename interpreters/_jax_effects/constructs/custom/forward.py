@@ -18,17 +18,18 @@ def without_scope(request: Request) -> Request:
 
 
 class LateRule(Handler):
-    """Around a rule that JAX traces after the call of its function."""
+    """The handler around a rule that JAX traces after the call of its function has returned."""
 
     def answer(self, request: Request, args: Values) -> Values:
         return perform(without_scope(request), *args) if not request.is_assertion else ()
 
 
 class AtCallSite(Handler):
-    """Around a function or rule that JAX runs during the call, beneath the differentiations that it handles itself.
+    """The handler around a function or rule that JAX runs during the call.
 
-    Requests are made at the call instead. Those differentiations cannot see into the function, so their tangents
-    are taken off what is read, and what is written gets a derivative that is refused.
+    JAX runs it beneath the differentiation that asked for the rule, so its requests are moved back to the call. That
+    differentiation cannot see into the function. So its tangents are taken off what is read, and what is written gets a
+    derivative that is refused.
     """
 
     def __init__(self, call_site: Trace, arguments: Values) -> None:

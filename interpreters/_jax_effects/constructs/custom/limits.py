@@ -1,4 +1,4 @@
-"""x"""
+"""Places where JAX runs a derivative rule more often than the program means, so that its effects must be refused."""
 
 import dataclasses
 from collections.abc import Callable, Hashable
@@ -31,7 +31,9 @@ class RuleLimits(context.ContextItem):
 
 
 class LimitedRule(Handler):
-    """Around a derivative rule that was defined under `limits`. It sees the effects that its function lacks."""
+    """The handler around a rule that was defined under `limits`. It sees only the effects that the rule's function
+    lacks.
+    """
 
     def __init__(self, limits: RuleLimits, *, forward: bool) -> None:
         self.limits, self.forward = limits, forward

@@ -18,7 +18,9 @@ from .call import CustomCall, clone, like, positional
 
 
 def call_custom_vmap(jax_call: Function, custom: Any, args: Values, kwargs: dict[str, Any]) -> Any:
-    """The rule stands for all lanes at once, so the function may only read, and the rule only what it reads."""
+    """The rule runs once for all lanes. So the function may only read, and the rule may read only what the function
+    does.
+    """
     resolved = positional(custom, args, kwargs)
     if resolved is None or not custom.vmap_rule:
         return jax_call(custom, *args, **kwargs)
