@@ -1,10 +1,15 @@
 """State, random keys, logs and your own effects, under JAX's own transformations.
 
+Call `get_state`, `set_state`, `param`, `next_key` or `log` anywhere in a function, also inside `jit`, `scan`, `cond`,
+`vmap` or `grad`. Then `with_state` makes it a pure function, with state in and state out:
+
 >>> import effects as fx
 >>> count = fx.with_state(lambda: fx.add_state("calls", 1, init=0))
 >>> _, state = count(count.init(None))
 >>> int(state["calls"])
 1
+
+A program means what it would with a Python dict for its state. Where it has no such meaning, it raises `EffectError`.
 """
 
 import sys as _sys

@@ -1,4 +1,8 @@
-"""Random keys. The stream in the slot "rng" is common to all lanes; a lane's number is mixed into each key."""
+"""Random keys.
+
+The slot "rng" holds a stream: a counter that all lanes share. A draw advances it, and hashes it together with the
+number of the lane. So it is a read and a write of that slot, and a request for the lane's number.
+"""
 
 import dataclasses
 from collections.abc import Hashable, Sequence
@@ -31,13 +35,23 @@ _DRAW_MASK = np.uint32(0xA54FF53A)
 
 
 def next_key(*, shared: Any = False) -> jax.Array:
-    """A fresh typed key: different at each call, loop step, `vmap` lane and shard.
+    """A fresh random key: different at each call, loop step, `vmap` lane and shard.
 
-    `shared` is True, an axis name or a tuple of names: the lanes along those axes get the same key.
+    Args:
+        shared: True, an axis name or a tuple of names. The lanes along those axes get the same key.
 
-    >>> import effects as fx
-    >>> draw = fx.with_state(lambda: jax.random.normal(fx.next_key()))
-    >>> sample, state = draw(draw.init(jax.random.key(0)))
+    Returns:
+        A typed key, drawn from the slot "rng". `.init` adds that slot.
+
+    Raises:
+        EffectError: Outside `with_state`, or if the slot is missing or is not one key.
+
+    Example:
+        >>> import jax, effects as fx
+        >>> draw = fx.with_state(jax.vmap(lambda: jax.random.normal(fx.next_key()), axis_size=2))
+        >>> (first, second), state = draw(draw.init(jax.random.key(0)))
+        >>> bool(first != second)
+        True
     """
     place = locate("/" + RNG)
     if is_initializing(place):
@@ -74,7 +88,7 @@ def _stored_like(stream: Any, key: jax.Array) -> jax.Array:
 @jax.jit
 @context_free
 def _draw(stream: Any, lane: Any) -> tuple[jax.Array, jax.Array]:
-    """The next stream and a key. The stream only counts, so a draw costs one hash, as a split by hand does."""
+    """The advanced stream, and a key. Advancing is an addition, so a draw costs one hash, as a split by hand does."""
     key = _typed(stream)
     words = jax.random.key_data(key)
     carry = words[-1] > ~_STEP_LOW
@@ -86,7 +100,7 @@ def _draw(stream: Any, lane: Any) -> tuple[jax.Array, jax.Array]:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class LaneNumber(AboutLanes, name="lane_number"):
-    """Numbers all lanes that are not shared, the outer ones varying slowest."""
+    """Asks for the number of this lane among all the lanes around it. The outer axes vary slowest."""
 
     #: The mesh axes that it does not number: those it has passed, and those of independent copies of the state.
     constant_along: frozenset[Hashable]
@@ -116,7 +130,7 @@ class LaneNumber(AboutLanes, name="lane_number"):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Advance(Set):
-    """The write of a draw. Nothing depends on it but that later keys differ."""
+    """The write that a draw makes. Its value is free to choose, as long as later keys differ."""
 
 
 discharge_rules.register(LaneNumber, DischargeRule)
@@ -129,7 +143,11 @@ def _stream_rule(equations: Sequence[Equation], ctx: DischargeContext) -> Discha
 
 
 class _Fork(SlotRule):
-    """A loop or branch draws from a stream of its own, so the slot does not depend on what runs in which lane."""
+    """The rule for a loop or branch that only draws. It draws from a stream of its own, which is then thrown away.
+
+    The slot advances once, beforehand. So its value does not depend on the branch or the number of steps, which may
+    differ between lanes.
+    """
 
     def initial(self) -> Values:
         (stream,) = super().initial()

@@ -34,6 +34,8 @@ class _Identity:
 
 
 class _Clauses(context.ContextItem):
+    """The context item of one `handle`."""
+
     replaces_calls = True
 
     def __init__(self, clauses: dict["Operation[..., Any]", Callable[..., Any]]) -> None:
@@ -74,12 +76,22 @@ class Operation(Generic[P, R]):
 
 
 def operation(default: Callable[P, R]) -> Operation[P, R]:
-    """Declares an effect. The function's body is the behaviour when nothing handles it.
+    """Declares an effect of your own, whose behaviour `handle` can replace.
 
-    >>> training = operation(lambda: False)
-    >>> with handle({training: lambda: True}):
-    ...     training()
-    True
+    Args:
+        default: The behaviour when nothing handles it.
+
+    Returns:
+        The operation, which is called as `default` is.
+
+    Raises:
+        EffectError: If `default` is not callable.
+
+    Example:
+        >>> import effects as fx
+        >>> training = fx.operation(lambda: False)
+        >>> training(), fx.handle({training: lambda: True})(training)()
+        (False, True)
     """
     if not callable(default):
         raise refusal(f"operation takes a function, its default behaviour. Got {type(default).__name__}.")
@@ -87,9 +99,24 @@ def operation(default: Callable[P, R]) -> Operation[P, R]:
 
 
 def handle(clauses: Mapping[Any, Callable[..., Any]]) -> Block:
-    """Replaces operations by clauses. A context manager and a decorator.
+    """Replaces operations for the code inside. The innermost handler wins.
 
-    The innermost handler wins. A clause runs outside its own handler, so calling the operation passes it outward.
+    Args:
+        clauses: Maps each operation to the function that runs in its place. A clause runs while JAX traces, and outside
+            its own handler, so calling the operation again passes it outward.
+
+    Returns:
+        A context manager that is also a decorator.
+
+    Raises:
+        EffectError: If a key is no operation, or a clause is not callable.
+
+    Example:
+        >>> import effects as fx
+        >>> temperature = fx.operation(lambda: 1.0)
+        >>> with fx.handle({temperature: lambda: 2 * temperature()}):
+        ...     temperature()
+        2.0
     """
     if not isinstance(clauses, Mapping):
         raise refusal(f"handle takes a mapping from operations to clauses. Got {type(clauses).__name__}.")

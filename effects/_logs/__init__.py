@@ -1,3 +1,8 @@
-"""x"""
+"""Logs: values that leave loops, branches and backward passes without being returned.
 
-from . import log_rule as log_rule  # keep-imports: registers the discharge rule
+`log` (`calls`) makes a `Record` request (`log_requests`) whose operands are a block of `entries`. Blocks are joined as
+they leave lanes and constructs (`log_rule`), always in program order. The `collector` of the enclosing `with_logs`
+joins the last ones into its result.
+"""
+
+from . import log_rule as log_rule  # importing it registers the rule

@@ -1,4 +1,4 @@
-"""x"""
+"""`Log`: the entries of one name, when their number depends on data."""
 
 import dataclasses
 from typing import Any
@@ -15,10 +15,18 @@ from .entries import MOST_COUNTED
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Log:
-    """The entries of one name under `with_logs(capacity=...)`.
+    """The entries of one name under `with_logs(capacity=...)`. It is a pytree.
 
-    `values` has `capacity` rows: the entries, then zeros. `count` is the number of entries, kept or not. It
-    stops at 2**31 - 1.
+    Attributes:
+        values: The entries, stacked and then padded with zeros to `capacity` rows.
+        count: The number of entries, also those that did not fit. It stops at 2**31 - 1.
+        name: The name that they were logged under.
+
+    Example:
+        >>> import effects as fx
+        >>> logged = fx.with_logs(lambda: fx.log("x", 7), capacity=3)()[1]["x"]
+        >>> logged.values.tolist(), int(logged.count)
+        ([7, 0, 0], 1)
     """
 
     values: Any
@@ -26,7 +34,19 @@ class Log:
     name: str = dataclasses.field(default="", metadata={"static": True})
 
     def trim(self) -> Any:
-        """Just the entries. Raises if some did not fit."""
+        """Just the entries, without the padding.
+
+        Returns:
+            `values`, cut to `count` rows.
+
+        Raises:
+            EffectError: If some entries did not fit, or if the log is traced or batched.
+
+        Example:
+            >>> import effects as fx
+            >>> fx.with_logs(lambda: fx.log("x", 7), capacity=3)()[1]["x"].trim().tolist()
+            [7]
+        """
         if is_traced(self.count) or np.ndim(self.count):
             raise refusal(
                 f"The log '{self.name}' is traced or batched, so it has no one length to trim to. Use .values and "

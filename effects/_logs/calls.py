@@ -1,4 +1,4 @@
-"""Logs: values that leave loops, branches and backward passes without being returned."""
+"""The public calls for logs."""
 
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
@@ -24,7 +24,21 @@ _MOST_ENTRIES = 2**30  # rows are indexed by int32, and a buffer has up to twice
 
 
 def log(name: str, value: Any) -> None:
-    """Records a pytree of arrays under `name`. With no `with_logs` around it, it does nothing."""
+    """Records a value, for the enclosing `with_logs`. With none around it, it does nothing.
+
+    Args:
+        name: The log's name, which scopes prefix unless it starts with "/".
+        value: A pytree of arrays. Each lane and each loop step records its own.
+
+    Raises:
+        EffectError: If the value has no arrays, or another type than the log's earlier entries.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, effects as fx
+        >>> _, logs = fx.with_logs(jax.vmap(lambda x: fx.log("x", x)))(jnp.arange(3))
+        >>> logs["x"].tolist()
+        [0, 1, 2]
+    """
     found = locate_log(check_name(name, "log"))
     if found is None:
         return
@@ -38,13 +52,26 @@ def log(name: str, value: Any) -> None:
 
 
 def with_logs(f: Callable[P, R], *, capacity: int | None = None) -> Callable[P, tuple[R, dict[str, Any]]]:
-    """Makes `f` return `(out, logs)`, where `logs[name]` stacks that name's entries in program order.
+    """Makes a function also return what it logs.
 
-    >>> _, logs = with_logs(jax.vmap(lambda x: log("x", x)))(jnp.arange(3))
-    >>> logs["x"].tolist()
-    [0, 1, 2]
+    Args:
+        f: A function that calls `log`.
+        capacity: The most entries to keep for each name. It is needed if their number depends on data, as in a `cond`
+            or a `while_loop`.
 
-    If the number of entries depends on data, pass `capacity`, the most to keep per name. Each value is then a `Log`.
+    Returns:
+        A function with the arguments of `f`, which gives `(out, logs)`. `logs[name]` has that name's entries stacked in
+        program order, or is a `Log` if there is a capacity.
+
+    Raises:
+        EffectError: If the capacity is not a whole number from 0 to 2**30, or is needed and missing.
+
+    Example:
+        >>> import jax, effects as fx
+        >>> halve = lambda x: (fx.log("x", x), x // 2)[1]
+        >>> _, logs = fx.with_logs(lambda: jax.lax.while_loop(lambda x: x > 1, halve, 9), capacity=8)()
+        >>> logs["x"].trim().tolist()
+        [9, 4, 2]
     """
     if not callable(f):
         raise refusal(f"with_logs takes a function. Got {type(f).__name__}.")

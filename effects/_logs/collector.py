@@ -1,4 +1,4 @@
-"""x"""
+"""The handler of one `with_logs` call."""
 
 from typing import Any
 
@@ -15,6 +15,8 @@ from .log_requests import Logs, Record
 
 
 class Collector(Handler):
+    """Keeps the blocks of entries that arrive for each name."""
+
     def __init__(self, item: Logs) -> None:
         self.item = item
         self.logs: dict[str, tuple[Record, list[Entries]]] = {}

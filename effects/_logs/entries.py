@@ -16,10 +16,12 @@ MOST_COUNTED = np.int32(2**31 - 1)
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Entries:
-    """Consecutive entries, along the leading axis of `values`.
+    """A block of consecutive entries, along the leading axis of `values`.
 
-    A later `vmap` interleaves its lanes call by call, so it must know which rows came from one call. Either every
-    call gave `width` rows, or each row has a `time`: columns of positions in the nested loops, compared in order.
+    Lanes run in lockstep, so a `vmap` around the block has to interleave its lanes' rows call by call. For that it must
+    know which rows came from one call. In the simple case, every call gave `width` rows. Otherwise each row has a
+    `time`: its position in each of the loops and bodies around the call, outermost first. Sorting by time gives program
+    order.
     """
 
     values: list[Any]
@@ -55,13 +57,16 @@ class Entries:
 
 
 def empty(like: Entries, rows: int, depth: int) -> Entries:
-    """A buffer. `like` may be abstract."""
+    """A buffer of `rows` zeros for entries of the type of `like`, which may be abstract."""
     values = [jnp.zeros((rows, *value.shape[1:]), value.dtype) for value in like.values]
     return Entries(values, jnp.zeros((rows, depth), np.int32), jnp.zeros((), np.int32))
 
 
 def spare_rows(blocks: Sequence[Entries], kept: int) -> int:
-    """The rows that a buffer needs after the `kept` ones, for what overflows. With none, it needs no final copy."""
+    """The rows that a buffer needs after the `kept` ones, where a block that does not fit can be written harmlessly.
+
+    Single rows need none, which saves cutting the spare ones off at the end.
+    """
     most = max(block.rows for block in blocks)
     return 0 if most == 1 and kept else most
 
@@ -78,6 +83,7 @@ def _total_count(counts: jax.Array) -> jax.Array:
 
 
 def append(buffer: Entries, block: Entries, kept: int, prefix: Sequence[Any]) -> Entries:
+    """Writes `block` after the entries in `buffer`, with the columns `prefix` before its times."""
     count = jnp.minimum(buffer.count, MOST_COUNTED - block.total()) + block.total()
     if block.rows == 0:
         return dataclasses.replace(buffer, count=count)

@@ -1,4 +1,4 @@
-"""Recording entries in a log: what it means under lanes, and how it crosses a loop, branch or call."""
+"""The request that records log entries, and how it finds its `with_logs`."""
 
 import dataclasses
 from collections.abc import Hashable
@@ -22,6 +22,8 @@ from .entries import Entries
 
 
 class Logs(context.ContextItem):
+    """The context item of one `with_logs` call."""
+
     is_late_bound = True
 
     def __init__(self, capacity: int | None) -> None:
@@ -48,13 +50,17 @@ def locate_log(name: str) -> tuple[Address, int | None] | None:
 
 
 def replicated(leaves: Values) -> list[Any]:
-    """Rows are sliced and joined along axes that Explicit sharding cannot follow."""
+    """Unshards values along Explicit axes, since blocks are sliced and joined in ways that such a sharding cannot
+    follow.
+    """
     avals = tuple(compat.ShapedArray(leaf.shape, leaf.dtype) for leaf in leaves)
     return sharded_like(leaves, SlotType(None, avals))
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Record(Request, name="log"):
+    """Appends a block of entries to a log."""
+
     entry: SlotType
     capacity: int | None
     #: The structure of the `Entries` whose leaves are the operands.

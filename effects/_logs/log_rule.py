@@ -1,4 +1,4 @@
-"""x"""
+"""The discharge rule for logs."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -75,6 +75,8 @@ discharge_rules.register(Record, _LogRule)
 
 
 class _LogRun(BodyRun):
+    """Collects the blocks that one run of a body records."""
+
     def __init__(self, rule: _LogRule, carry: Any, body: int) -> None:
         self.rule, self.carry, self.body = rule, carry, body
         self.blocks: list[Entries] = []
@@ -99,7 +101,7 @@ class _LogRun(BodyRun):
 
 
 def _layout(blocks: list[Entries]) -> Any:
-    """What decides the type of the joined blocks."""
+    """All that the type of the joined blocks depends on."""
     return (
         sum(block.rows for block in blocks),
         {block.width if block.time is None else None for block in blocks},

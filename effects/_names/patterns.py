@@ -45,6 +45,7 @@ def _matches(pieces: list[str], name: str) -> bool:
 
 
 def as_dict(state: Any) -> dict[str, Any]:
+    """A checked copy of a state, which may be any mapping."""
     if not isinstance(state, Mapping):
         raise refusal(
             f"The state must be a mapping from names to slots, such as the result of .init. Got {type(state).__name__}."
@@ -58,10 +59,22 @@ def as_dict(state: Any) -> dict[str, Any]:
 
 
 def split(state: Mapping[str, T], pattern: Pattern) -> tuple[dict[str, T], dict[str, T]]:
-    """The slots that match, and the rest. Join them again with `|`.
+    """Divides a state in two by a pattern. Join the parts again with `|`.
 
-    >>> split({"params/w": 1, "mean": 2}, "params/*")
-    ({'params/w': 1}, {'mean': 2})
+    Args:
+        state: Any mapping from names to slots.
+        pattern: A full name in which `*` stands for any text, or a tuple of those.
+
+    Returns:
+        Two dicts: the slots that match, and the rest.
+
+    Raises:
+        EffectError: If `state` is no mapping of names, or `pattern` no pattern.
+
+    Example:
+        >>> import effects as fx
+        >>> fx.split({"params/w": 1, "mean": 2}, "params/*")
+        ({'params/w': 1}, {'mean': 2})
     """
     check_pattern(pattern)
     matching, rest = {}, {}
@@ -71,10 +84,22 @@ def split(state: Mapping[str, T], pattern: Pattern) -> tuple[dict[str, T], dict[
 
 
 def match(state: Mapping[str, Any], rules: Mapping[Any, Any]) -> dict[str, Any]:
-    """The state's structure with the value of the first matching pattern at each leaf.
+    """Chooses a value for each leaf of a state, such as a sharding or an optimiser's label.
 
-    >>> match({"params/w": 1, "opt": {"count": 2, "mu": 3}}, {"opt/count": None, "*": 0})
-    {'params/w': 0, 'opt': {'count': None, 'mu': 0}}
+    Args:
+        state: Any mapping from names to slots.
+        rules: Maps patterns to values. A leaf matches by its slot's name, or as `name/<path in the slot>`.
+
+    Returns:
+        The state's structure, with the value of the first matching pattern at each leaf.
+
+    Raises:
+        EffectError: If no pattern matches some leaf.
+
+    Example:
+        >>> import effects as fx
+        >>> fx.match({"params/w": 1, "opt": {"count": 2, "mu": 3}}, {"opt/count": None, "*": 0})
+        {'params/w': 0, 'opt': {'count': None, 'mu': 0}}
     """
     if not isinstance(rules, Mapping):
         raise refusal(f"match needs a mapping from patterns to values. Got {type(rules).__name__}.")

@@ -13,7 +13,7 @@ ABSOLUTE_SCOPE = context.Flag("absolute scope")
 
 
 class NameRoot(context.ContextItem):
-    """A layer to whose scope the names of slots are relative."""
+    """The context item of a `with_state`. The names of its slots are relative to the scope that it was called in."""
 
     root: str
 
@@ -29,11 +29,21 @@ def root_of(current: Context) -> str:
 
 
 def scope(name: str) -> Block:
-    """Prefixes the names of slots and logs with `name/`. A context manager and a decorator.
+    """Prefixes the names of slots and logs with `name/`.
 
-    >>> with scope("encoder"), scope("layer0"):
-    ...     current_scope()
-    'encoder/layer0'
+    Args:
+        name: The prefix. One that starts with "/" replaces the enclosing scopes.
+
+    Returns:
+        A context manager that is also a decorator.
+
+    Raises:
+        EffectError: If `name` is empty or no string.
+
+    Example:
+        >>> import effects as fx
+        >>> fx.with_state(fx.scope("encoder")(lambda: fx.get_state("n", init=0))).init(None).keys()
+        dict_keys(['encoder/n'])
     """
     name = check_name(name, "scope")
 
@@ -41,7 +51,8 @@ def scope(name: str) -> Block:
         root = root_of(current)
         path = (root + name[1:] if name.startswith("/") else current.path + name) + "/"
         inner = Context(path, current.items + (ABSOLUTE_SCOPE,) * name.startswith("/"), current)
-        # In both cases, two relative names can be one slot here and two slots in another scope.
+        # Under an absolute scope or one called "params", two relative names can mean one slot, although they mean two
+        # in other scopes. So a trace made here cannot be shared.
         if name.startswith("/") or path.startswith(PARAMS, len(root)):
             inner.depend_on_scope_name()
         return inner
@@ -50,7 +61,17 @@ def scope(name: str) -> Block:
 
 
 def current_scope() -> str:
-    """The prefix that slot names get here, as `"a/b"`."""
+    """The prefix that the names of slots get here.
+
+    Returns:
+        The enclosing scopes joined by "/", or "" if there are none.
+
+    Example:
+        >>> import effects as fx
+        >>> with fx.scope("encoder"), fx.scope("layer0"):
+        ...     fx.current_scope()
+        'encoder/layer0'
+    """
     current = context.current()
     current.depend_on_scope_name()
     return current.path[len(root_of(current)) : -1]

@@ -16,7 +16,14 @@ from .declarations import GrowingSlotTable, declare, is_initializer, is_initiali
 from .locating import SlotPlace, locate, visible_names
 from .slot_requests import Add, Get, Set, as_shared
 
-_NO_INIT: Any = object()
+
+class _NoInit:
+    def __repr__(self) -> str:
+        return "..."
+
+
+#: The default of `init`, for which None is a value like any other.
+_NO_INIT: Any = _NoInit()
 
 
 def _find(name: str, init: Any = _NO_INIT, prefix: str = "") -> SlotPlace:
@@ -40,20 +47,64 @@ def _prepared_write(place: SlotPlace, value: Any) -> tuple[Set, list[Any]]:
 
 
 def get_state(name: str, init: Any = _NO_INIT) -> Any:
-    """The slot's current value. Only `.init` uses `init`: a value, or a function from a random key to one."""
+    """Reads a slot.
+
+    Args:
+        name: The slot's name, which scopes prefix unless it starts with "/".
+        init: The initial value, or a function from a random key to one. Only `.init` uses it.
+
+    Returns:
+        The slot's current value. A container is a copy: if you edit it, write it back.
+
+    Raises:
+        EffectError: Outside `with_state`, or if the state has no such slot.
+
+    Example:
+        >>> import effects as fx
+        >>> read = fx.with_state(lambda: fx.get_state("n", init=7))
+        >>> int(read(read.init(None))[0])
+        7
+    """
     return _read(_find(name, init))
 
 
 def set_state(name: str, value: Any) -> None:
-    """Replaces the slot's value. Its structure, shapes and dtypes stay fixed."""
+    """Replaces the value of a slot.
+
+    Args:
+        name: The slot's name, which scopes prefix unless it starts with "/".
+        value: The new value. A Python number takes the slot's dtype.
+
+    Raises:
+        EffectError: If the value has another structure, shape or dtype than the slot, or differs between the lanes of a
+            `vmap` or `shard_map`.
+
+    Example:
+        >>> import effects as fx
+        >>> int(fx.with_state(lambda: fx.set_state("n", 5))({"n": 0})[1]["n"])
+        5
+    """
     request, leaves = _prepared_write(_find(name), value)
     perform(request, *leaves)
 
 
 def add_state(name: str, delta: Any, init: Any = _NO_INIT, shared: Any = False) -> None:
-    """Adds to the slot. Under `vmap` or `shard_map` every lane adds its own `delta`.
+    """Adds to a slot. Under `vmap` or `shard_map`, each lane adds its own `delta`.
 
-    `shared` is True, an axis name or a tuple of names: the lanes along those axes count as one.
+    Args:
+        name: The slot's name, which scopes prefix unless it starts with "/".
+        delta: A value of the slot's structure. Each leaf has the slot's shape, or is a scalar.
+        init: As for `get_state`. Without it, the slot starts at zeros.
+        shared: True, an axis name or a tuple of names. The lanes along those axes count as one.
+
+    Raises:
+        EffectError: If `delta` does not fit the slot, or differs along a shared axis.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, effects as fx
+        >>> total = fx.with_state(jax.vmap(lambda x: fx.add_state("sum", x)))
+        >>> int(total({"sum": 0}, jnp.arange(4))[1]["sum"])
+        6
     """
     place = _find(name, init)
     note_written(place, delta)
@@ -65,9 +116,25 @@ def add_state(name: str, delta: Any, init: Any = _NO_INIT, shared: Any = False) 
 
 
 def param(name: str, init: Any, shape: Sequence[int] | None = None) -> Any:
-    """`get_state` of the slot `params/<scopes>/<name>`.
+    """Reads a parameter: the slot `params/<scopes>/<name>`.
 
-    With `shape`, `init` is called as a JAX initializer, `init(key, shape)`, and another stored shape is refused.
+    Args:
+        name: The parameter's name.
+        init: The initial value, or a function from a random key to one. With `shape`, it is a JAX initializer, called
+            as `init(key, shape)`.
+        shape: The shape that the parameter must have.
+
+    Returns:
+        The parameter's current value.
+
+    Raises:
+        EffectError: If the state has no such slot, or it has another shape.
+
+    Example:
+        >>> import jax, effects as fx
+        >>> model = fx.with_state(lambda: fx.param("w", jax.nn.initializers.zeros, (3,)))
+        >>> model.init(None)["params/w"].shape
+        (3,)
     """
     if shape is None:
         return _read(_find(name, init, PARAMS))
@@ -102,12 +169,39 @@ def _refuse_under_init(tables: Sequence[Any], caller: str) -> None:
 
 
 def get_states(pattern: Pattern) -> dict[str, Any]:
-    """The matching slots, under their full names."""
+    """Reads all the slots that match a pattern.
+
+    Args:
+        pattern: A full name in which `*` stands for any text, or a tuple of those. Scopes do not apply.
+
+    Returns:
+        A dict of the matching slots, under their full names.
+
+    Raises:
+        EffectError: Outside `with_state`, or under `.init`.
+
+    Example:
+        >>> import effects as fx
+        >>> list(fx.with_state(lambda: fx.get_states("params/*"))({"params/w": 1.0, "n": 0})[0])
+        ['params/w']
+    """
     return {name: _read(place) for name, place in matching_places(pattern, "get_states").items()}
 
 
 def set_states(slots: Mapping[str, Any]) -> None:
-    """Writes slots given under their full names. If one is refused, none is written."""
+    """Writes several slots. If one is refused, none is written.
+
+    Args:
+        slots: Maps full names to new values, as `get_states` gives them.
+
+    Raises:
+        EffectError: As for `set_state`, and under `.init`.
+
+    Example:
+        >>> import effects as fx
+        >>> int(fx.with_state(lambda: fx.set_states({"a": 1, "b": 2}))({"a": 0, "b": 0})[1]["b"])
+        2
+    """
     slots = as_dict(slots)
     places = [locate(name, full=True) for name in slots]
     _refuse_under_init([place.table for place in places], "set_states")

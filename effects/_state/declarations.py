@@ -28,7 +28,10 @@ from .slots import Options, SlotTable
 
 
 class Initializer(NamedTuple):
-    """`make(key, *operands)` gives a slot's leaves. It runs after the tracing, so only once, and only if needed."""
+    """How to make a slot's first value: `make(key, *operands)` gives its leaves, and `random` says if it needs the key.
+
+    It runs after the tracing, so only once, and only if needed.
+    """
 
     make: Callable[..., Values]
     random: bool
@@ -36,6 +39,8 @@ class Initializer(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Declare(SlotRequest, name="declare_state"):
+    """Tells `.init` of a slot's initializer. Its operands are the traced values that the initializer needs."""
+
     initializer: Initializer
     #: False in a branch or loop that may never run, in which case a later `init` of the slot would be the first.
     is_certain: bool = True
@@ -79,7 +84,7 @@ class GrowingSlotTable(SlotTable):
         return refusal(f"'{slot}' is read before anything has given it a value, so .init cannot make it. Pass init=.")
 
     def see_trace(self, jaxpr: Jaxpr) -> None:
-        # No construct follows `eval_shape` or `make_jaxpr`, but the function will need its slots' types.
+        # No construct is bound after `eval_shape` or `make_jaxpr`, so nothing else would hoist these declarations.
         if compat.EFFECT in jaxpr.effects and not compat.is_inside_bind():
             hoist(jaxpr, [None] * len(jaxpr.in_avals), strict=False)
 
@@ -89,6 +94,7 @@ def is_initializing(place: SlotPlace) -> bool:
 
 
 def _register(place: SlotPlace, found: SlotType, *, weak: bool, replace: bool) -> None:
+    """Records the slot's type. With `replace`, it may promote a weak type, and must otherwise be the known one."""
     table, name = place.table, place.address.name
     assert isinstance(table, GrowingSlotTable)
     # Shardings that the value has inside a shard_map mean nothing outside it.
@@ -127,7 +133,7 @@ def is_initializer(init: Any) -> bool:
 
 
 def declare(place: SlotPlace, init: Any, *, any_type: bool = False) -> None:
-    """With `any_type`, an earlier declaration of another type stands."""
+    """Gives the slot its type and initializer. With `any_type`, an earlier declaration of another type stands."""
     table = place.table
     assert isinstance(table, GrowingSlotTable)
     if is_initializer(init):
@@ -151,7 +157,7 @@ def _given(value: Any, found: SlotType, place: SlotPlace) -> tuple[Initializer, 
 
 
 def _closing_over(make: Callable[..., Values], values: Values, random: bool) -> tuple[Initializer, Values]:
-    """Only the tracers among `values` become operands, so constants need no hoisting."""
+    """An initializer that calls `make` on `values`. Only the tracers become operands, which need hoisting."""
     constants = [None if is_traced(value) else value for value in values]
 
     def with_constants(key: Any, *operands: Any) -> Values:

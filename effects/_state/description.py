@@ -13,6 +13,8 @@ from .slots import SlotTable
 
 
 class Row(NamedTuple):
+    """One slot in a `Description`."""
+
     name: str
     type: str
     size: int
@@ -21,7 +23,16 @@ class Row(NamedTuple):
 
 
 class Description:
-    """What a function does with each slot. It prints as a table, in a notebook too. `rows` has the same as data."""
+    """What a function does with each slot, as `Stateful.describe` gives it. It prints as a table, in a notebook too.
+
+    Attributes:
+        rows: For each slot: its `name`, `type` and `size`, its `access`, and the `line` that first touches it.
+
+    Example:
+        >>> import effects as fx
+        >>> fx.with_state(lambda: fx.get_state("n")).describe({"n": 0}).rows[0].access
+        'read'
+    """
 
     def __init__(self, rows: list[Row]) -> None:
         self.rows = rows

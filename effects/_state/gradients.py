@@ -1,7 +1,7 @@
 """Gradients with respect to slots."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 
@@ -15,6 +15,10 @@ from effects._names.patterns import Pattern, check_pattern
 
 from .calls import matching_places
 from .slot_requests import Add, Get, Set
+
+R = TypeVar("R")
+
+P = ParamSpec("P")
 
 
 class _Differentiated(SubstituteReads):
@@ -34,10 +38,29 @@ class _Differentiated(SubstituteReads):
         return request.mutates and request.address in self.values
 
 
-def value_and_grad(f: Callable[..., Any], wrt: Pattern = "params/*", has_aux: bool = False) -> Callable[..., Any]:
-    """Like `jax.value_and_grad`, with respect to the matching slots. For use inside `with_state`.
+def value_and_grad(
+    f: Callable[P, R], wrt: Pattern = "params/*", has_aux: bool = False
+) -> Callable[P, tuple[R, dict[str, Any]]]:
+    """Like `jax.value_and_grad`, but with respect to slots. For use inside `with_state`.
 
-    The gradients are a dict like `get_states(wrt)`. The other effects of `f` happen once.
+    Args:
+        f: A function that gives a scalar. Its other effects happen once.
+        wrt: A pattern for the full names of the slots to differentiate.
+        has_aux: Whether `f` gives a pair of the scalar and other values.
+
+    Returns:
+        A function with the arguments of `f`, which gives `(value, gradients)`. The gradients are a dict like
+        `get_states(wrt)`.
+
+    Raises:
+        EffectError: If no slot matches, or a matching one is not floating-point.
+
+    Example:
+        >>> import effects as fx
+        >>> step = fx.with_state(fx.value_and_grad(lambda: fx.get_state("params/w") ** 2))
+        >>> (value, gradients), _ = step({"params/w": 3.0})
+        >>> float(value), float(gradients["params/w"])
+        (9.0, 6.0)
     """
     check_pattern(wrt)
 

@@ -23,6 +23,8 @@ from .slots import SlotTable
 
 
 class StateHandler(Handler):
+    """Answers the requests for the slots in `slots`, starting from the values in `state`."""
+
     def __init__(self, slots: SlotTable, state: Mapping[str, Any]) -> None:
         self.slots, self.state = slots, state
         self.cells: dict[str, Cell] = {}
@@ -30,11 +32,13 @@ class StateHandler(Handler):
         self.changed: set[str] = set()
 
     def call(self, fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Runs `fun` under this handler, with its slots in the context."""
         check_jax()
         shared = merging_lanes(self.lanes(), fun, self.slots.owner)
         return self.slots.run(self.run, shared, *args, **kwargs)
 
     def lanes(self) -> list[NamedLanes]:
+        """The axes outside the `with_state` whose lanes share the state."""
         for name in self.slots.axis_names or ():
             if not compat.axis_is_bound(name):
                 raise refusal(f"with_state has axis_name={name!r}, but no vmap or shard_map around it has that axis.")
@@ -83,6 +87,7 @@ class StateHandler(Handler):
         return isinstance(request, SlotRequest)
 
     def check_axes(self, request: PerLane) -> None:
+        """Refuses a per-lane request that names an unknown axis, or that shards outside would each make on a copy."""
         for name in () if isinstance(request.shared, bool) else request.shared:
             if not compat.axis_is_bound(name):
                 raise refusal(f"shared= for {request} names the axis {name!r}, but no vmap or shard_map has that axis.")

@@ -63,7 +63,9 @@ class _Create(Declare):
 
 
 class _Tracing(StateHandler):
-    """Runs the program on the slots that it declares, since an `init` may depend on earlier slots."""
+    """The handler while `.init` traces. It runs the program on the declared slots, since an `init` may read earlier
+    ones.
+    """
 
     slots: GrowingSlotTable
 
@@ -78,7 +80,7 @@ class _Tracing(StateHandler):
         return [NamedLanes(name) for name in self.slots.axis_names or () if compat.axis_is_bound(name)]
 
     def check_axes(self, request: PerLane) -> None:
-        """The call that follows `.init` checks them."""
+        """Nothing is checked: `.init` may be called outside the lanes that the real call will have."""
 
     def initial(self, request: SlotRequest) -> Values:
         return list(map(compat.zeros, request.type.here()))
@@ -116,6 +118,8 @@ class _Tracing(StateHandler):
 
 
 class _Creating(Handler):
+    """The handler while the trace is evaluated. It runs each initializer, with a key made from the slot's name."""
+
     def __init__(self, key: Any) -> None:
         self.key = key
 
@@ -195,6 +199,7 @@ def _equal(a: Any, b: Any) -> bool:
 
 
 def _without_logs() -> context.Context:
+    """The current context without its `with_logs`, since `.init` does not run the program."""
     current = context.current()
     items = tuple(item for item in current.items if not item.is_late_bound)
     return context.Context(current.path, items, current)

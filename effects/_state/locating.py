@@ -1,4 +1,4 @@
-"""x"""
+"""From the name in a call to the slot that it means, through scopes, `only=` and stacked state."""
 
 from collections.abc import Hashable
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ ROOTED = "/"
 
 
 class StackedCall(context.ContextItem):
-    """One call of `fx.vmap` or `fx.scan`, inside which some slots lose an axis."""
+    """The context item of one `fx.vmap` or `fx.scan`, inside which some slots lose an axis."""
 
     def __init__(self, state_axes: tuple[tuple[Pattern, int | None], ...], size: Any, unit: str) -> None:
         current = context.current()
@@ -55,7 +55,7 @@ class StackedCall(context.ContextItem):
 
 
 class SlotPlace(NamedTuple):
-    """A slot as one call reaches it."""
+    """Where a call finds its slot: the address for its requests, and the context items that give the slot's type."""
 
     address: Address
     table: SlotTable
@@ -70,11 +70,15 @@ class SlotPlace(NamedTuple):
 
 
 def locate(name: str, prefix: str = "", *, full: bool = False) -> SlotPlace:
-    """Finds a slot. A `full` name ignores the scopes, but unlike one that starts with "/" it can be stacked."""
+    """Finds a slot, whose name starts with `prefix` if it is a parameter.
+
+    A `full` name ignores the scopes. Unlike one that starts with "/", it can be stacked.
+    """
     current = context.current()
     rooted = name.startswith("/")
     if full or (rooted and "/" in name[1:]):
-        current.depend_on_scope_name()  # whether it is also one of the scope's own slots depends on the scope's name
+        # This may be one of the scope's own slots under another name, and only the scope's name can tell.
+        current.depend_on_scope_name()
     if full and name.startswith(PARAMS):
         name, prefix = name.removeprefix(PARAMS), PARAMS
     path = (root_of(current) if full else current.path) + name
@@ -93,7 +97,7 @@ def locate(name: str, prefix: str = "", *, full: bool = False) -> SlotPlace:
             stacks = [(stack, axis) for stack in around if (axis := stack.axis_of(slot, item)) is not None]
             numbers = tuple((stack.number, axis) for stack, axis in stacks)
             if skips_stack and not rooted:
-                current.depend_on_scope_name()  # its address will not move with the scope
+                current.depend_on_scope_name()  # the address below is fixed, so the trace cannot serve another scope
             fixed = rooted or skips_stack
             spelling = ROOTED if fixed and not stacks else prefix
             return SlotPlace(
@@ -106,7 +110,7 @@ def locate(name: str, prefix: str = "", *, full: bool = False) -> SlotPlace:
 
 
 def visible_names() -> tuple[list[str], list[SlotTable]]:
-    """The full names of all slots that can be reached from here, and the layers that were searched."""
+    """The full names of all the slots that can be reached from here, and the tables that were searched."""
     current = context.current()
     root, names, inner = root_of(current), [], []
     for item in (item for item in reversed(current.items) if isinstance(item, SlotTable)):

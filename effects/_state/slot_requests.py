@@ -32,6 +32,8 @@ def as_shared(shared: Any) -> Shared:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class SlotRequest(Request):
+    """A request about one slot, with the type that the slot has where the request is made."""
+
     type: SlotType
 
     def __repr__(self) -> str:
@@ -70,7 +72,7 @@ class PerLane(SlotRequest):
         return self.shared is True or (isinstance(self.shared, frozenset) and axis in self.shared)
 
     def beyond(self, lanes: Lanes) -> "PerLane":
-        """The request outside `lanes`, where their name may be bound to another axis."""
+        """The request as it goes on outside `lanes`. Their name is dropped, since an outer axis may reuse it."""
         return self if isinstance(self.shared, bool) else dataclasses.replace(self, shared=self.shared - {lanes.name})
 
 
@@ -92,7 +94,9 @@ class _Remembered:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Get(SlotRequest, name="get_state"):
-    #: Whether it is only made because a loop or branch may leave the slot as it was.
+    """Reads the slot's leaves."""
+
+    #: True if the user did not ask for it: a loop or branch that writes the slot may also leave it as it was.
     is_implicit: bool = dataclasses.field(default=False, compare=False)
 
     is_read = True
@@ -129,6 +133,8 @@ def _add_tangent(old: Any, dot: Any, aval: Aval) -> Any:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Set(SlotRequest, name="set_state"):
+    """Replaces the slot's leaves by its operands."""
+
     mutates = True
 
     def jvp(self, tangents: Tangents, args: Values) -> Values:
@@ -150,7 +156,7 @@ class Set(SlotRequest, name="set_state"):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Add(PerLane, name="add_state"):
-    """Its operands have the type of the slot's sums."""
+    """Adds its operands, which have the type of the slot's sums."""
 
     mutates = True
 
@@ -179,7 +185,7 @@ class Add(PerLane, name="add_state"):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class ReadsOwnSum(AboutLanes, name="assert_no_lanes"):
-    """Says that a read has been given one lane's additions alone, which is only right if there are no others."""
+    """Asserts that there are no other lanes, after a read has been answered from this lane's additions alone."""
 
     def group(self) -> Hashable:
         return self

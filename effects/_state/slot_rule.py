@@ -1,4 +1,4 @@
-"""How a slot crosses a loop, branch or call."""
+"""The discharge rule for slots."""
 
 import functools
 import operator
@@ -58,7 +58,7 @@ class SlotRule(DischargeRule):
         self.needs_value = bool(self.reads or self.writes) and not starts_with_write
 
     def _observed_additions(self) -> list[Shared]:
-        """The kinds of addition that some read can follow."""
+        """The `shared` settings of the additions that a read in the body can come after."""
         if self.ctx.runs is Runs.REPEATEDLY:
             return list(self.adds)
         observed, pending, body = {}, {}, 0
@@ -82,7 +82,7 @@ class SlotRule(DischargeRule):
         return (None, self.packed(Cell(value, {}))) if self.writes else (value, self.packed(Cell(None, {})))
 
     def packed(self, cell: Cell) -> Any:
-        """What leaves a body, with the same types whichever requests have been made."""
+        """The value and sums that leave a body. They have the same types whichever requests the body has made."""
         sums = [
             list(cell.sums.get(shared) or map(compat.zeros, self.request.type.of_sums().here())) for shared in self.adds
         ]
@@ -112,7 +112,8 @@ class SlotRule(DischargeRule):
             [leaf.shape for leaf in leaves] != [aval.shape for aval in kind.avals]
             for leaves in filter(None, [value, *sums])
         ):
-            raise only_in_rule(self.request)  # JAX batches a rule's results without comparing them with its function's
+            # A custom rule had an effect that its function lacks: JAX has batched its result without checking.
+            raise only_in_rule(self.request)
         for shared in self.observed:
             self.perform(self.reads[-1], ReadsOwnSum(address, kind, shared))
         if self.writes:
@@ -131,6 +132,8 @@ class SlotRule(DischargeRule):
 
 
 class _SlotRun(BodyRun):
+    """Answers a body's requests from a cell."""
+
     def __init__(self, rule: SlotRule, cell: Cell) -> None:
         self.rule, self.cell = rule, cell
 

@@ -1,4 +1,4 @@
-"""From the name in a call to the slot that it means, through scopes, `only=` and stacked state."""
+"""The table of one `with_state` call's slots."""
 
 import bisect
 import difflib
@@ -27,7 +27,7 @@ class Options(NamedTuple):
 
 
 class SlotTable(NameRoot):
-    """The slots of one call of a `with_state`: their names and types, not their values."""
+    """The context item of one `with_state` call: its slots' names and types, not their values."""
 
     def __init__(self, types: dict[str, SlotType | None], options: Options, token: Hashable = None) -> None:
         current = context.current()
@@ -56,6 +56,7 @@ class SlotTable(NameRoot):
         return self.only is None or matches(self.only, slot)
 
     def cache_key(self, path: str) -> Hashable:
+        """Has only the slots under `path`, by their relative names, so that scopes that are alike share traces."""
         scope = path[len(self.root) :]
         if self.only is not None or not scope:
             return self.token, self.root, self.independent, self.only, scope

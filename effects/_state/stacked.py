@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,9 @@ from .declarations import Declare, Initializer
 from .locating import ROOTED, StackedCall
 from .slot_requests import Add, Get, ReadsOwnSum, Set, SlotRequest
 
+P = ParamSpec("P")
+
+
 T = TypeVar("T")
 StateAxes = Mapping[Any, int | None]
 
@@ -36,7 +39,7 @@ def _checked(state_axes: Any) -> tuple[tuple[Any, int | None], ...]:
 
 
 class _Unstacking(Handler):
-    """What `fx.vmap` and `fx.scan` share: telling their slots from the others."""
+    """A handler that turns a request for one lane's or step's part of a slot into a request for the whole slot."""
 
     def __init__(self, stack: StackedCall, reached: dict[Any, bool] | None = None) -> None:
         self.stack = stack
@@ -62,12 +65,14 @@ class _Unstacking(Handler):
         return self.answer_stacked(whole, [axis % aval.ndim for aval in whole.type.avals], args)
 
     def whole(self, request: SlotRequest) -> tuple[SlotRequest, int]:
+        """The request for the stacked slot, and the axis of the stack."""
         *outer, (_, axis) = request.address.stacks
         address = dataclasses.replace(request.address, stacks=tuple(outer))
         stacked = self.stack.stacked(request.type, axis, address.name)
         return dataclasses.replace(request, address=address, type=stacked), axis
 
     def outside(self, fun: Callable[[], T]) -> T:
+        """Calls `fun` where the whole slot is visible."""
         return fun()
 
     def answer_stacked(self, whole: SlotRequest, axes: list[int], args: Values) -> Values:
@@ -75,6 +80,8 @@ class _Unstacking(Handler):
 
 
 class _PerLane(_Unstacking):
+    """The handler of `fx.vmap`."""
+
     def outside(self, fun: Callable[[], T]) -> T:
         with compat.under_trace(compat.parent(self.trace)), compat.outside_lanes(self.trace):
             return fun()
@@ -102,16 +109,34 @@ def _stacked_initializer(initializer: Initializer, size: int, axes: list[int]) -
 
 
 def vmap(
-    f: Callable[..., T], in_axes: Any = 0, out_axes: Any = 0, *, state_axes: StateAxes, **options: Any
-) -> Callable[..., T]:
-    """`jax.vmap`, where `state_axes={pattern: axis}` gives slots one value per lane, or None for a shared one.
+    f: Callable[P, T], in_axes: Any = 0, out_axes: Any = 0, *, state_axes: StateAxes, **options: Any
+) -> Callable[P, T]:
+    """Like `jax.vmap`, but chosen slots have one value for each lane, as in an ensemble.
 
-    Patterns are relative to the scope of the call, and every slot that `f` touches must match one.
+    Args:
+        f: The function to map.
+        in_axes: As for `jax.vmap`.
+        out_axes: As for `jax.vmap`.
+        state_axes: Maps patterns to the axis along which the matching slots are stacked, or to None for slots that the
+            lanes share. Patterns are relative to the scope of the call.
+        **options: Other options of `jax.vmap`, such as `axis_size`.
+
+    Returns:
+        The mapped function.
+
+    Raises:
+        EffectError: If `f` touches a slot that no pattern matches, or one without a value for each lane.
+
+    Example:
+        >>> import jax, effects as fx
+        >>> ensemble = fx.vmap(lambda: fx.param("w", jax.random.normal), axis_size=5, state_axes={"params/*": 0})
+        >>> fx.with_state(ensemble).init(jax.random.key(0))["params/w"].shape
+        (5,)
     """
     rules = _checked(state_axes)
 
     @traces.wraps(f)
-    def lane(*args: Any, **kwargs: Any) -> T:
+    def lane(*args: P.args, **kwargs: P.kwargs) -> T:
         stack = StackedCall(rules, VmapLanes(compat.current_trace()).size, "lane")
         return context.current().within(stack).run(_PerLane(stack).run, f, *args, **kwargs)
 
@@ -119,6 +144,10 @@ def vmap(
 
 
 class _PerStep(_Unstacking, PerStepHandler):
+    """The handler of `fx.scan`. The rule for `scan` does its work, except under `disable_jit`, when it indexes each
+    step itself.
+    """
+
     #: The step that is running, when `disable_jit` has made the scan a Python loop.
     step = 0
 
@@ -149,9 +178,30 @@ def scan(
     reverse: bool = False,
     unroll: int | bool = 1,
 ) -> tuple[Any, Any]:
-    """`lax.scan`, where the slots that `state_axes` gives an axis have one value per step: a stack of layers.
+    """Like `lax.scan`, but chosen slots have one value for each step, as in a stack of layers.
 
-    Patterns are relative to the scope of the call, and every slot that `f` touches must match one.
+    Args:
+        f: The step, from a carry and one of `xs` to the next carry and an output.
+        init: The first carry.
+        xs: The values to scan over.
+        length: The number of steps, if there are no `xs`.
+        state_axes: Maps patterns to the axis along which the matching slots are stacked, or to None for slots that the
+            steps share. Patterns are relative to the scope of the call.
+        reverse: As for `lax.scan`.
+        unroll: As for `lax.scan`.
+
+    Returns:
+        The last carry, and the stacked outputs.
+
+    Raises:
+        EffectError: If `f` touches a slot that no pattern matches, or one without a value for each step.
+
+    Example:
+        >>> import jax.numpy as jnp, effects as fx
+        >>> layer = lambda x, _: (x * fx.get_state("w"), None)
+        >>> stack = fx.with_state(lambda x: fx.scan(layer, x, length=2, state_axes={"w": 0})[0])
+        >>> float(stack({"w": jnp.array([2.0, 3.0])}, 1.0)[0])
+        6.0
     """
     lengths = [np.shape(leaf)[0] for leaf in jax.tree.leaves(xs) if np.ndim(leaf)]
     if length is None and not lengths:

@@ -26,14 +26,24 @@ State = dict[str, Any]
 
 
 class _Keep(Handler):
-    """Leaves requests in the jaxpr."""
+    """A handler that leaves the requests in the jaxpr."""
 
     def answer(self, request: Request, args: Values) -> Values:
         return request.staged(self.trace, args)
 
 
 class Stateful(Generic[P, R]):
-    """What `with_state` gives: a pure function `g(state, /, *args, **kwargs) -> (out, new_state)`."""
+    """What `with_state` gives: a pure function `g(state, /, *args, **kwargs) -> (out, new_state)`.
+
+    `state` is any mapping from names to slots, and is never changed. `new_state` is a dict with the same names and
+    types.
+
+    Example:
+        >>> import jax, effects as fx
+        >>> g = fx.with_state(lambda x: x * fx.get_state("scale"))
+        >>> float(jax.jit(g)({"scale": 2.0}, 3.0)[0])
+        6.0
+    """
 
     def __init__(self, f: Callable[P, R], options: Options) -> None:
         functools.update_wrapper(self, f, updated=())
@@ -46,15 +56,60 @@ class Stateful(Generic[P, R]):
         return out, state | handler.changes()
 
     def init(self, key: Any, /, *args: Any, **kwargs: Any) -> State:
-        """The initial state. `key` may be None if nothing is random, and arrays may be `ShapeDtypeStruct`s."""
+        """Makes the initial state. It traces the function, and computes only the initial values.
+
+        Args:
+            key: A random key, or None if no initial value is random.
+            *args: Arguments of the function. Arrays may be `jax.ShapeDtypeStruct`s.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            A dict with each slot that the function touches.
+
+        Raises:
+            EffectError: If a slot is read before it has an `init`, or its `init` has no single value.
+
+        Example:
+            >>> import effects as fx
+            >>> int(fx.with_state(lambda: fx.add_state("n", 1, init=5)).init(None)["n"])
+            5
+        """
         return initialize(self._f, self._options, key, args, kwargs)
 
     def make_jaxpr(self, state: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
-        """The program before discharge, with its `get_state` and `set_state` equations."""
+        """Traces the function, and leaves its effects in the jaxpr.
+
+        Args:
+            state: A state, of which only the types are used.
+            *args: Arguments of the function.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            The jaxpr, with its `get_state` and `set_state` equations.
+
+        Example:
+            >>> import effects as fx
+            >>> fx.with_state(lambda: fx.get_state("n")).make_jaxpr({"n": 0}).eqns[0].primitive
+            get_state
+        """
         return self._trace(SlotTable.of(as_dict(state), self._options), args, kwargs)
 
     def describe(self, state: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Description:
-        """A table of the slots: type, size, access, and the line that first touches each. Computes nothing."""
+        """Tabulates what the function does with each slot. It computes nothing.
+
+        Args:
+            state: A state, of which only the types are used.
+            *args: Arguments of the function.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            A `Description`: each slot's type, size and access, and the line that first touches it.
+
+        Example:
+            >>> import effects as fx
+            >>> [row.access for row in fx.with_state(lambda: fx.add_state("n", 1)).describe({"n": 0, "m": 0}).rows]
+            ['added to', 'unused']
+        """
         slots = SlotTable.of(as_dict(state), self._options)
         jaxpr = self._trace(slots, args, kwargs)
         return describe(slots, slots.run(equations_in, [jaxpr]))
@@ -92,15 +147,25 @@ class Stateful(Generic[P, R]):
 
 
 def with_state(f: Callable[P, R], *, only: Pattern | None = None, axis_name: Any = None) -> Stateful[P, R]:
-    """Makes `f` a pure function of its state: `g(state, /, *args, **kwargs) -> (out, new_state)`.
+    """Makes a function with effects a pure function of its state.
 
-    >>> import effects as fx
-    >>> double = fx.with_state(lambda: fx.set_state("x", 2 * fx.get_state("x")))
-    >>> int(double({"x": 3})[1]["x"])
-    6
+    Args:
+        f: A function that uses slots or draws keys.
+        only: A pattern. Other names are passed to the enclosing `with_state`.
+        axis_name: The names of the enclosing `vmap` or `shard_map` axes whose lanes share this state. `()` means that
+            each shard has its own copy.
 
-    With `only`, it handles the matching names and passes the others to an enclosing `with_state`. `axis_name` names
-    the enclosing `vmap` or `shard_map` axes whose lanes share this state; `()` means independent copies.
+    Returns:
+        A `Stateful`: `g(state, /, *args, **kwargs)` gives `(out, new_state)`, and `g.init` the first state.
+
+    Raises:
+        EffectError: If `f` is not callable, or an option is malformed.
+
+    Example:
+        >>> import effects as fx
+        >>> double = fx.with_state(lambda: fx.set_state("x", 2 * fx.get_state("x")))
+        >>> int(double({"x": 3})[1]["x"])
+        6
     """
     if not callable(f):
         raise refusal(f"with_state takes a function. Got {type(f).__name__}.")

@@ -17,6 +17,8 @@ _DONATED = "It was donated to another function, or deleted."
 
 
 class OwnedArrays:
+    """The leaves of all slots, by key."""
+
     def __init__(self) -> None:
         self.of: dict[Key, Any] = {}
         #: The arrays that a user may hold, or a part of which, and so must be copied before they are donated.

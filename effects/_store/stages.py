@@ -1,7 +1,12 @@
-"""The ahead-of-time stages of a Store's step."""
+"""What `Store.jit` gives: a step, and its ahead-of-time stages."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ParamSpec, Protocol, TypeVar
+
+P = ParamSpec("P")
+
+
+R_co = TypeVar("R_co", covariant=True)
 
 
 class StepStage:
@@ -18,3 +23,11 @@ class StepStage:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stage, name)
+
+
+class StoreStep(Protocol[P, R_co]):
+    """A step as a type checker sees it."""
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
+
+    def lower(self, *args: Any, **kwargs: Any) -> StepStage: ...

@@ -30,7 +30,9 @@ def keys_of(name: str, count: int) -> list[Key]:
 
 
 class Plan(NamedTuple):
-    """`call(written, read, *args, **kwargs)` gives `(out, the successors of the arrays in written)`."""
+    """How to call a step for one layout of the store. `call(written, read, *args, **kwargs)` gives `(out, new
+    written)`.
+    """
 
     call: Any
     written: list[Key]
@@ -57,11 +59,15 @@ class Replan(Exception):
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Touched:
+    """The names of the slots that a trace has read and written."""
+
     read: frozenset[str]
     written: frozenset[str]
 
 
 class Step:
+    """A function and its plans. The first plan passes no slots, and is widened when a trace needs more."""
+
     def __init__(self, f: Callable[..., Any], options: dict[str, Any]) -> None:
         if not callable(f):
             raise refusal(f"store.jit takes a function. Got {type(f).__name__}.")

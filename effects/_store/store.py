@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 
@@ -19,8 +19,13 @@ from effects._values.edits import Copies
 from effects._values.value_types import checked_type_of, type_of
 
 from .owned_arrays import OwnedArrays
-from .stages import StepStage
+from .stages import StepStage, StoreStep
 from .steps import LARGE, Key, Layout, Plan, Replan, Step, keys_of
+
+R = TypeVar("R")
+
+P = ParamSpec("P")
+
 
 #: No slot has this name, so it can stand for the set of names.
 _NAMES = ""
@@ -29,11 +34,18 @@ _NAMES = ""
 class Store(MutableMapping[str, Any]):
     """A mutable mapping of slots, which the steps made by `jit` update in place. It is a pytree of its slots.
 
-    >>> import effects as fx
-    >>> store = fx.Store({"n": 0})
-    >>> step = store.jit(lambda: fx.add_state("n", 1))
-    >>> step(), step(), int(store["n"])
-    (None, None, 2)
+    Args:
+        state: Any mapping from names to slots, such as the result of `.init`.
+
+    Raises:
+        EffectError: If a slot has anything but arrays and numbers in it.
+
+    Example:
+        >>> import effects as fx
+        >>> store = fx.Store({"n": 0})
+        >>> store["rate"] = 0.1
+        >>> sorted(store)
+        ['n', 'rate']
     """
 
     def __init__(self, state: Mapping[str, Any] | None = None) -> None:
@@ -51,8 +63,26 @@ class Store(MutableMapping[str, Any]):
         self._running = self._is_traced = False
         self.update(as_dict({} if state is None else state))
 
-    def jit(self, f: Callable[..., Any], **jit_options: Any) -> Any:
-        """Compiles `f`. Calling the result gives `f`'s result and updates the store. The options are `jax.jit`'s."""
+    def jit(self, f: Callable[P, R], **jit_options: Any) -> StoreStep[P, R]:
+        """Compiles a function with effects into a step that updates this store.
+
+        Args:
+            f: A function that uses slots or draws keys.
+            **jit_options: The options of `jax.jit(f)`.
+
+        Returns:
+            The step. It is called as `f` is and gives `f`'s result. It has `.lower`, as a jitted function does.
+
+        Raises:
+            EffectError: If the step is called while JAX is tracing, or uses this store other than through effects.
+
+        Example:
+            >>> import effects as fx
+            >>> store = fx.Store({"n": 0})
+            >>> step = store.jit(lambda: fx.add_state("n", 1))
+            >>> step(), step(), int(store["n"])
+            (None, None, 2)
+        """
         step = Step(f, jit_options)
 
         @traces.wraps(f)
@@ -66,6 +96,7 @@ class Store(MutableMapping[str, Any]):
         return run
 
     def _with_plan(self, step: Step, action: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """Calls `action(plan, args, kwargs)` with the lock held, and again whenever it has replaced the plan."""
         if not compat.is_top_level():
             raise refusal(
                 f"The step '{getattr(step.f, '__name__', step.f)}' of a Store is called while JAX is tracing, so its "
@@ -228,7 +259,21 @@ class Store(MutableMapping[str, Any]):
         return name in self._slots
 
     def copy(self) -> dict[str, Any]:
-        """All slots as of one moment, even while other threads take steps. The result is yours to edit."""
+        """All slots as of one moment, even while other threads take steps.
+
+        Returns:
+            A dict that is yours to edit. Later steps do not change its arrays.
+
+        Raises:
+            EffectError: If a slot has been lost, or an edit to one has not been written back.
+
+        Example:
+            >>> import effects as fx
+            >>> store = fx.Store({"n": 0})
+            >>> before, _ = store.copy(), store.jit(lambda: fx.add_state("n", 1))()
+            >>> int(before["n"]), int(store["n"])
+            (0, 1)
+        """
         return self._read_all(watch=False)
 
     def items(self) -> Any:

@@ -1,4 +1,4 @@
-"""x"""
+"""The rules by which a value takes the type of a slot."""
 
 from collections.abc import Sequence
 from typing import Any

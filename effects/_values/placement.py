@@ -1,4 +1,4 @@
-"""x"""
+"""Keeps a slot's sharding when it gets a new value."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -33,7 +33,9 @@ def _is_sharded(array: jax.Array) -> bool:
 
 
 def placed_like(leaves: Sequence[Any], original: Any) -> Sequence[Any]:
-    """What `sharded_like` cannot do outside `jit` and `set_mesh`, where only the old arrays know their devices."""
+    """Puts new leaves on the devices of the old ones. This is for eager code without a mesh, where types do not say
+    where an array is.
+    """
     if not any(map(_is_eager_without_mesh, leaves)) or original is None:
         return leaves
     return [

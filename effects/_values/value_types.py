@@ -1,4 +1,4 @@
-"""The type of a slot or log entry, and the rules by which a value takes that type."""
+"""The type of a slot or of a log's entries."""
 
 import dataclasses
 import functools
@@ -19,7 +19,7 @@ LEAF = jax.tree.structure(0)
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class SlotType:
-    """A pytree of array types. None is weak, so nothing depends on whether a slot began as a Python number."""
+    """A pytree of array types. None of them is weak, so it does not matter if a slot began as a Python number."""
 
     tree: Any
     avals: tuple[Aval, ...]
@@ -48,6 +48,8 @@ class SlotType:
 
 
 class _Text(str):
+    """A string that prints without quotes inside a list."""
+
     __repr__ = str.__str__
 
 

@@ -53,7 +53,25 @@ def _common_dtype(*arrays: Any) -> Any:
 
 
 def linear(x: Any, features: int, *, name: str) -> jax.Array:
-    """`x @ w + b` over the last axis, with the params `w` (LeCun normal) and `b` (zeros) in the scope `name`."""
+    """A dense layer: `x @ w + b` over the last axis.
+
+    Args:
+        x: The input, with its features last.
+        features: The number of features of the output.
+        name: The scope of the parameters `w`, which starts as LeCun normal, and `b`, which starts at zero.
+
+    Returns:
+        The output, with the other axes of `x`.
+
+    Raises:
+        EffectError: If `x` has no axes, or the stored parameters have other shapes.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, effects as fx
+        >>> layer = fx.with_state(lambda x: fx.nn.linear(x, 4, name="dense"))
+        >>> layer.init(jax.random.key(0), jnp.ones(3))["params/dense/w"].shape
+        (3, 4)
+    """
     name = check_name(name, "layer")
     if not np.ndim(x) or not isinstance(features, int | np.integer) or features < 0:
         raise refusal(f"The layer '{name}' needs an input with a feature axis and a whole number of features.")
@@ -79,9 +97,30 @@ def batch_norm(
     axis: int = -1,
     axis_name: Hashable = None,
 ) -> jax.Array:
-    """Normalises each feature along `axis` over all other axes, and over the lanes of `axis_name`.
+    """Normalises each feature over the batch, and keeps running statistics. The defaults are Flax's.
 
-    It keeps the slots `mean` and `var` and the params `scale` and `bias` in the scope `name`, with Flax's defaults.
+    Args:
+        x: The input.
+        name: The scope of the parameters `scale` and `bias`, and of the slots `mean` and `var`.
+        training: If True, uses and records the batch's statistics. If False, uses the recorded ones.
+        momentum: The share of the old statistics that is kept at each update.
+        epsilon: Is added to the variance.
+        axis: The axis of the features. All other axes belong to the batch.
+        axis_name: The name of a `vmap` or `shard_map` axis, or several, whose lanes also belong to the batch.
+
+    Returns:
+        The normalised input.
+
+    Raises:
+        EffectError: If `training` is traced, or an axis does not exist. Also in training under lanes that `axis_name`
+            does not name, since they would write different statistics.
+
+    Example:
+        >>> import jax.numpy as jnp, effects as fx
+        >>> norm = fx.with_state(lambda x: fx.nn.batch_norm(x, name="norm", training=True, momentum=0.5))
+        >>> x = jnp.array([[2.0], [6.0]])
+        >>> norm(norm.init(None, x), x)[1]["norm/mean"].tolist()
+        [2.0]
     """
     name, shape = check_name(name, "layer"), np.shape(x)
     if not isinstance(axis, int | np.integer) or not -len(shape) <= axis < len(shape):
@@ -159,7 +198,25 @@ def _train(
 
 
 def dropout(x: Any, rate: Any, *, training: bool) -> Any:
-    """Zeroes each element with probability `rate` and scales up the rest. Outside training it draws no key."""
+    """Zeroes elements at random, and scales up the rest to keep their mean.
+
+    Args:
+        x: The input.
+        rate: The probability that an element is zeroed.
+        training: If False, gives `x` and draws no key.
+
+    Returns:
+        An array like `x`. The mask differs at each call, loop step, lane and shard.
+
+    Raises:
+        EffectError: If `rate` is not between 0 and 1, or `training` is traced.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, effects as fx
+        >>> drop = fx.with_state(lambda x: fx.nn.dropout(x, 0.5, training=True))
+        >>> sorted(set(drop({"rng": jax.random.key(0)}, jnp.ones(100))[0].tolist()))
+        [0.0, 2.0]
+    """
     is_number = isinstance(rate, int | float | np.number)
     if is_number and not 0 <= rate <= 1:
         raise refusal(f"The rate of 'dropout' must be between 0 and 1. Got {rate}.")
