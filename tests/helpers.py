@@ -71,7 +71,17 @@ def refused(*words):
 
 
 def assert_same(got, want, rtol=1e-5, atol=1e-6):
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=rtol, atol=atol), got, want)
+    """The same structure, shapes and dtypes, and close values. A Python number fixes only the kind of the dtype."""
+
+    def check(path, a, b):
+        has, wanted = jax.typeof(a), jax.typeof(b)
+        dtypes = [np.dtype(aval.dtype).kind if wanted.weak_type else aval.dtype for aval in (has, wanted)]
+        assert (has.shape, dtypes[0]) == (wanted.shape, dtypes[1]), (
+            f"at {jax.tree_util.keystr(path)}: {has}, not {wanted}"
+        )
+        np.testing.assert_allclose(a, b, rtol=rtol, atol=atol, err_msg=jax.tree_util.keystr(path))
+
+    jax.tree.map_with_path(check, got, want)
 
 
 def equations(jaxpr):

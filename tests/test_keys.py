@@ -96,7 +96,7 @@ def test_dropout(run):
     x = jnp.ones(20_000, jnp.bfloat16)
     y = run(lambda x: fx.nn.dropout(x, 0.75, training=True), seeded(), x)[0]
     assert (set(y.tolist()), y.dtype) == ({0, 4}, x.dtype)
-    assert_same(y.astype(F).mean(), 1, atol=0.05)
+    assert_same(y.astype(F).mean(), 1.0, atol=0.05)
     assert run(jax.value_and_grad(lambda x: fx.nn.dropout(x, 1.0, training=True)), seeded(), F(1))[0] == (0, 0)
     assert run(lambda x: fx.nn.dropout(x, 0.5, training=False), {}, F(1))[0] == 1
     with refused("rate", "1.5"):

@@ -46,7 +46,7 @@ def test_linear(run):
     f = lambda x: fx.nn.linear(x, 300, name="a")
     x = np.random.default_rng(0).normal(size=(2, 3, 100)).astype("f4")
     state = fx.with_state(f).init(KEY, x)
-    assert_same((state["params/a/w"].std(), state["params/a/b"]), (0.1, 0), atol=0.003)
+    assert_same((state["params/a/w"].std(), state["params/a/b"]), (0.1, np.zeros(300, "f4")), atol=0.003)
     state["params/a/b"] += 1
     assert_same(run(f, state, x)[0], x @ np.asarray(state["params/a/w"]) + 1, atol=1e-5)
 

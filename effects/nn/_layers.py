@@ -44,7 +44,7 @@ def _along(vector: Any, like: jax.Array, axis: int) -> jax.Array:
 
 
 def _as(value: Any, dtype: Any) -> jax.Array:
-    return value if getattr(value, "dtype", None) == dtype else lax.convert_element_type(value, dtype)
+    return value if hasattr(value, "dtype") and value.dtype == dtype else lax.convert_element_type(value, dtype)
 
 
 def _common_dtype(*arrays: Any) -> Any:

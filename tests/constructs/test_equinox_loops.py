@@ -140,7 +140,7 @@ def test_python_runs_once_and_a_pure_loop_keeps_its_jaxpr(kind):
 @REVERSIBLE
 def test_no_tracer_leaks(run, kind):
     with jax.checking_leaks():
-        assert run(jax.grad(lambda w: loop(kind, lambda x: tick(x * w), w, 2)), {"n": 0}, F(2)) == (12, {"n": 2})
+        assert run(jax.grad(lambda x: loop(kind, lambda x: tick(x * x), x, 2)), {"n": 0}, F(2)) == (32, {"n": 2})
 
 
 @REVERSIBLE

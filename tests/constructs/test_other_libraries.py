@@ -68,7 +68,7 @@ def test_constructs_and_custom_rules_in_flax_scan(run):
 
     layer = nn.scan(Step, variable_broadcast="params", split_rngs={"params": False})()
     f = fx.with_logs(jax.grad(lambda carry: layer.apply({}, carry, XS)[0]))
-    assert_same(run(f, {"n": 0}, F(0)), ((16, {"x": XS}), {"n": 16}))
+    assert_same(run(f, {"n": 0}, F(0)), ((F(16), {"x": XS}), {"n": 16}))
 
 
 def test_a_haiku_model_with_a_custom_vjp_is_unchanged(run):
@@ -133,7 +133,7 @@ def test_odeint(run):
         return odeint(lambda y, t: -get("params/rate") * y, y0, jnp.array([0, 1], F))[1]
 
     value, slope = run(jax.value_and_grad(solve), {"params/rate": F(0.5)}, F(2))[0]
-    assert_same((value, slope), (2 * np.exp(-0.5), np.exp(-0.5)), rtol=1e-4)
+    assert_same((value, slope), (F(2 * np.exp(-0.5)), F(np.exp(-0.5))), rtol=1e-4)
     with refused("'params/rate'", "pass it in"):
         run(fx.value_and_grad(solve), {"params/rate": F(0.5)}, F(2))
 
@@ -151,7 +151,7 @@ def test_associative_scan(run):
     sizes = []
     lax.associative_scan(lambda a, b: (sizes.append(a.size), a + b)[1], XS)
     f = lambda xs: lax.associative_scan(lambda a, b: (add("n", a.size), a + b * get("one"))[1], xs)
-    assert_same(run(f, {"n": 0, "one": F(1)}, XS), (XS.cumsum(), {"n": sum(sizes), "one": 1}))
+    assert_same(run(f, {"n": 0, "one": F(1)}, XS), (XS.cumsum(), {"n": sum(sizes), "one": F(1)}))
 
 
 @pytest.mark.parametrize("inside", [True, False])

@@ -138,7 +138,15 @@ def plain_jax_can(outer, inner):
     return not (mixes_lanes or (outer in ("grad", "jacrev") and inner == "while_loop"))
 
 
-@pytest.mark.parametrize("outer, inner", [pair for pair in itertools.product(NAMES, NAMES) if plain_jax_can(*pair)])
+def pairs():
+    """The quick run has each transformation alone, inside and outside a `vmap`, and with a quarter of the others."""
+    for (i, outer), (j, inner) in itertools.product(enumerate(NAMES), repeat=2):
+        is_quick = outer == "nothing" or "vmap" in (outer, inner) or (i + j) % 4 == 0
+        if plain_jax_can(outer, inner):
+            yield pytest.param(outer, inner, marks=() if is_quick else pytest.mark.sweep)
+
+
+@pytest.mark.parametrize("outer, inner", list(pairs()))
 def test_pair(outer, inner):
     program, by_hand = (
         transformed(outer, transformed(inner, all_programs)),

@@ -139,7 +139,7 @@ def test_a_reduced_parameter_under_shard_map():
 @checked
 def test_a_read_sees_the_additions_of_all_shards(run, check_vma):
     f = sharded(lambda x: (add("s", x[0]), x * get("s"))[1], check_vma=check_vma)
-    assert_same(run(jax.grad(lambda x: f(x).sum()), {"s": F(1)}, XS), (np.full(4, 21), {"s": 11}))
+    assert_same(run(jax.grad(lambda x: f(x).sum()), {"s": F(1)}, XS), (np.full(4, 21, "f4"), {"s": F(11)}))
 
 
 @checked

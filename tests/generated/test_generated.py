@@ -1,6 +1,6 @@
 """Generated programs against their meaning in plain Python.
 
-For a long run: PROGRAMS=2500 SEED=1 pytest tests/generated -k meaning -s
+For a long run: PROGRAMS=2500 SEED=1 pytest tests/generated -m sweep -k meaning -s
 """
 
 import collections
@@ -78,9 +78,10 @@ def check_many(count, risky, **options):
     return collections.Counter(outcomes.values())
 
 
+@pytest.mark.parametrize("count", [30, pytest.param(int(os.environ.get("PROGRAMS", 200)), marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("risky", [False, True], ids=["never refused", "exact or refused"])
-def test_programs_have_their_meaning(risky):
-    counts = check_many(int(os.environ.get("PROGRAMS", 60)), risky)
+def test_programs_have_their_meaning(risky, count):
+    counts = check_many(count, risky)
     print(dict(counts))
     assert counts["exact"] > counts["refused"]
 
@@ -91,6 +92,7 @@ PLANTED = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("bug", PLANTED)
 def test_a_planted_bug_is_caught(bug, monkeypatch):
     monkeypatch.setattr(*PLANTED[bug])

@@ -36,7 +36,7 @@ HELD = {
 def test_state_as_people_hold_it(form, tmp_path):
     state = HELD[form](tmp_path)
     got = fx.with_state(step)(state, jnp.ones(2, F))
-    assert_same(got, (4, {"mean": np.array([2.5, 2]), "n": 4, "scale": 2}))
+    assert_same(got, (4.0, {"mean": np.array([2.5, 2], "f4"), "n": 4, "scale": 2.0}))
     assert type(got[1]) is dict
     assert_same(dict(state), CLEAN)
     getattr(state, "close", lambda: None)()
@@ -146,7 +146,7 @@ def test_low_precision_sums_do_not_depend_on_jit(run, wrap):
 
 def test_reset_and_add_in_one_body_under_lanes(run):
     f = jax.vmap(jax.jit(lambda x: (get("s"), put("s", 100), add("s", x))[0]))
-    assert_same(run(f, {"s": F(5)}, XS), (np.full(4, 5), {"s": 110}))
+    assert_same(run(f, {"s": F(5)}, XS), (np.full(4, 5, "f4"), {"s": F(110)}))
 
 
 def test_a_body_cannot_read_its_own_lanes_sum(run):
@@ -232,9 +232,9 @@ def test_describe():
     table = fx.with_state(f).describe(state, XS)
     first = f.__code__.co_firstlineno
     assert [(row.size, row.access, row.line) for row in table.rows] == [
-        (4, "written", f"test_state.py:{first + 1}"),
-        (1, "added to", f"test_state.py:{first + 2}"),
-        (4, "read", f"test_state.py:{first + 3}"),
+        (4, "written", f"test_calls.py:{first + 1}"),
+        (1, "added to", f"test_calls.py:{first + 2}"),
+        (4, "read", f"test_calls.py:{first + 3}"),
         (1, "unused", ""),
     ]
     assert len(str(table).splitlines()) == 6

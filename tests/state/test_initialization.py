@@ -128,7 +128,7 @@ def test_weights_depend_on_the_seed_and_not_on_its_form():
     assert init(layer, F(0), key=np.asarray(jax.random.PRNGKey(0)))["params/w"] == first
     assert init(layer, F(0), key=jax.random.key(1))["params/w"] != first
     many = jax.vmap(lambda key: init(layer, F(0), key=key)["params/w"])(jax.random.split(KEY, 2000))
-    assert_same((many.mean(), many.std()), (0, 1), atol=0.1)
+    assert_same((many.mean(), many.std()), (0.0, 1.0), atol=0.1)
 
 
 def test_an_initialiser_runs_once_and_sees_its_variables_as_they_were():
@@ -137,7 +137,7 @@ def test_an_initialiser_runs_once_and_sees_its_variables_as_they_were():
             get(f"v{size}", init=lambda key: jnp.zeros(size) + next(counter))  # noqa: B023
 
     counter = iter([5, 6])
-    assert_same(init(f), {"v1": np.array([5]), "v2": np.array([6, 6])})
+    assert_same(init(f), {"v1": np.array([5.0]), "v2": np.array([6.0, 6.0])})
 
 
 def test_a_slot_without_init_starts_at_zero_in_its_final_type():

@@ -96,7 +96,7 @@ def test_a_lane_reads_its_own_additions_and_shares_the_stream(run):
 
 def test_plain_lanes_inside_stacked_ones(run):
     f = fx.vmap(jax.vmap(lambda x: add("s", x)), state_axes={"s": 0})
-    assert_same(run(f, {"s": XS[:2]}, XS.reshape(2, 2))[1], {"s": np.array([4, 9])})
+    assert_same(run(f, {"s": XS[:2]}, XS.reshape(2, 2))[1], {"s": np.array([4, 9], "f4")})
 
 
 def in_lanes(f, axes):

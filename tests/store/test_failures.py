@@ -52,7 +52,7 @@ def test_debugging_can_be_turned_on_in_mid_run(option, bad):
 def test_running_out_of_memory_is_raised_and_a_lost_slot_names_the_cause():
     def huge(x):
         row = x * jnp.arange(2**23, dtype=F)
-        add("w", jnp.sort(row[:, None] * row, axis=0)[5, 5])
+        add("w", jnp.sort(row[:, None] * row[None], axis=0)[5, 5])
 
     store = fx.Store({"w": F(1), "kept": F(2)})
     with pytest.raises(jax.errors.JaxRuntimeError, match="RESOURCE_EXHAUSTED"):

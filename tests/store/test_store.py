@@ -176,7 +176,7 @@ def test_sharded_slots(kind):
 
 
 def test_assigning_a_slot_compiles_nothing():
-    store = fx.Store({"v": F(0), "rate": F(1)})
+    store = fx.Store({"v": F(0), "rate": np.float32(1)})
     step = store.jit(bump)
     step()
     with compilations() as compiled:
