@@ -11,6 +11,7 @@ from effects._names.patterns import Pattern, as_dict, check_pattern, matches
 from effects._names.scopes import PARAMS, check_name
 from effects._values.conversion import as_leaves
 from effects._values.placement import sharded_like
+from effects._values.value_types import LEAF
 
 from .declarations import GrowingSlotTable, declare, is_initializer, is_initializing, note_written
 from .locating import SlotPlace, locate, visible_names
@@ -35,7 +36,8 @@ def _find(name: str, init: Any = _NO_INIT, prefix: str = "") -> SlotPlace:
 
 def _read(place: SlotPlace) -> Any:
     kind = place.type()
-    return place.table.copies.read(place.address.name, kind.tree, perform(Get(place.address, kind)))
+    leaves = perform(Get(place.address, kind))
+    return leaves[0] if kind.tree == LEAF else place.table.copies.read(place.address.name, kind.tree, leaves)
 
 
 def _prepared_write(place: SlotPlace, value: Any) -> tuple[Set, list[Any]]:
@@ -141,7 +143,9 @@ def param(name: str, init: Any, shape: Sequence[int] | None = None) -> Any:
     if not isinstance(shape, Sequence) or isinstance(shape, str):
         raise refusal(f"The shape of the parameter '{name}' must be a tuple of sizes. Got {shape!r}.")
     shape = tuple(shape)
-    place = _find(name, (lambda key: init(key, shape)) if is_initializer(init) else init, PARAMS)
+    place = locate(check_name(name, "slot"), PARAMS)
+    if is_initializing(place):
+        declare(place, (lambda key: init(key, shape)) if is_initializer(init) else init)
     value = _read(place)
     if getattr(value, "shape", None) != shape:
         raise refusal(

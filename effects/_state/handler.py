@@ -1,6 +1,5 @@
 """The handler that holds the values of one `with_state` call."""
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,6 +7,7 @@ import jax
 
 from _jax_effects import compat
 from _jax_effects.compat import Values
+from _jax_effects.core import context
 from _jax_effects.core.errors import refusal
 from _jax_effects.core.lanes import NamedLanes
 from _jax_effects.core.named_lanes import merging_lanes
@@ -35,7 +35,8 @@ class StateHandler(Handler):
         """Runs `fun` under this handler, with its slots in the context."""
         check_jax()
         shared = merging_lanes(self.lanes(), fun, self.slots.owner)
-        return self.slots.run(self.run, shared, *args, **kwargs)
+        with self.slots.copies:
+            return context.current().within(self.slots).run(self.run, shared, *args, **kwargs)
 
     def lanes(self) -> list[NamedLanes]:
         """The axes outside the `with_state` whose lanes share the state."""
@@ -55,7 +56,9 @@ class StateHandler(Handler):
     def initial(self, request: SlotRequest) -> Values:
         self.read.add(request.address.name)
         leaves = as_leaves(self.state[request.address.name], request.type, request.address)
-        return functools.reduce(lambda leaves, lanes: lanes.assume_common(leaves), self.lanes(), leaves)
+        for name in self.slots.axis_names or ():
+            leaves = NamedLanes(name).assume_common(leaves)
+        return leaves
 
     def answer(self, request: Request, args: Values) -> Values:
         if not isinstance(request, SlotRequest):

@@ -1,6 +1,6 @@
 """Refuses, at the end of a `with_state`, the in-place edits that were never written back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -36,16 +36,14 @@ class ReadCopies(Copies):
                     self.of[name].remove(copy)
         return False
 
-    def watch(self, fun: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-        try:
-            self.is_open = True
-            result = fun(*args, **kwargs)
-        finally:
-            self.is_open = False
-            listeners.all.discard(self)
-            lost, self.of = self.edited(self.of), {}
-            if any(traces.level(copy.trace) is not traces.current_level() for copy in lost):
-                jax.clear_caches()  # or the next call would reuse the body's trace, and miss the edit
-        if lost:
+    def __enter__(self) -> None:
+        self.is_open = True
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        self.is_open = False
+        listeners.all.discard(self)
+        lost, self.of = self.edited(self.of), {}
+        if any(traces.level(copy.trace) is not traces.current_level() for copy in lost):
+            jax.clear_caches()  # or the next call would reuse the body's trace, and miss the edit
+        if lost and error_type is None:
             raise lost[0].refusal("set_state")
-        return result

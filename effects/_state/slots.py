@@ -2,7 +2,7 @@
 
 import bisect
 import difflib
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -47,10 +47,6 @@ class SlotTable(NameRoot):
         item = cls({name: type_of(slot) for name, slot in state.items()}, options)
         item.others = {name: state[name] for name, found in item.types.items() if found is None}
         return item
-
-    def run(self, fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """Calls `fun` with these slots visible."""
-        return context.current().within(self).run(self.copies.watch, fun, *args, **kwargs)
 
     def owns(self, slot: str) -> bool:
         return self.only is None or matches(self.only, slot)

@@ -9,6 +9,7 @@ import jax
 
 from _jax_effects import compat
 from _jax_effects.compat import Values
+from _jax_effects.core import context
 from _jax_effects.core.errors import refusal
 from _jax_effects.core.requests import Handler, Request
 from _jax_effects.discharge.equations import equations_in
@@ -112,14 +113,15 @@ class Stateful(Generic[P, R]):
         """
         slots = SlotTable.of(as_dict(state), self._options)
         jaxpr = self._trace(slots, args, kwargs)
-        return describe(slots, slots.run(equations_in, [jaxpr]))
+        return describe(slots, context.current().within(slots).run(equations_in, [jaxpr]))
 
     def _trace(self, slots: SlotTable, args: Any, kwargs: dict[str, Any]) -> compat.Jaxpr:
         def run(*args: Any, **kwargs: Any) -> list[Any]:
             out = _Keep().run(self._f, *args, **kwargs)
             return [leaf for leaf in jax.tree.leaves(out) if isinstance(leaf, jax.Array)]
 
-        return slots.run(trace_on_arrays, run, args, kwargs)[0]
+        with slots.copies:
+            return context.current().within(slots).run(trace_on_arrays, run, args, kwargs)[0]
 
     @overload
     def __get__(self, instance: None, owner: type | None = None) -> "Stateful[P, R]": ...

@@ -16,8 +16,6 @@ from _jax_effects.core.requests import current_handler
 
 T = TypeVar("T")
 
-#: The cache key of traces that are known not to have looked at the context.
-_CONTEXT_FREE = "context-free"
 _needs_context: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
@@ -41,7 +39,7 @@ def trace_jit(trace: Function, fun: Any, *args: Any) -> Any:
         return context.ROOT.run(trace, fun, *args)
     if _is_context_free(fun):
         try:
-            return context.run_under(None, _CONTEXT_FREE, trace, fun, *args)
+            return context.NO_CONTEXT.run(trace, fun, *args)
         except context.NeedsContext:
             _needs_context.add(fun)
     return None
@@ -49,12 +47,12 @@ def trace_jit(trace: Function, fun: Any, *args: Any) -> Any:
 
 def needs_no_context(fun: Any) -> bool:
     """Whether `fun`, which has just been traced, did without the context."""
-    return context.local.context is not None and (compat.is_eager_primitive(fun) or _is_context_free(fun))
+    return context.local.context is not context.NO_CONTEXT and (compat.is_eager_primitive(fun) or _is_context_free(fun))
 
 
 def without_context(run: Function, *args: Any) -> Any:
     """Calls `run` as plain JAX would, with no context and no handler."""
-    return current_handler.run(None, context.run_under, context.ROOT, None, run, *args)
+    return current_handler.run(None, context.ROOT.run, run, *args)
 
 
 @functools.lru_cache(maxsize=256)

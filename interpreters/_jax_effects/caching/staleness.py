@@ -6,7 +6,7 @@ remembers the functions that were being traced, and evicts them from JAX's cache
 
 import copy
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import jax
@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 #: The functions being traced, outermost first. None stands for one whose trace JAX keeps out of our reach.
-_tracing: ThreadValue[tuple[Function | None, ...]] = ThreadValue(())
+being_traced: ThreadValue[tuple[Function | None, ...]] = ThreadValue(())
 #: For a traced function, and for each jaxpr and lowering made from it: the readings that it has baked in.
 _readings: weakref.WeakKeyDictionary[Any, set["Reading"]] = weakref.WeakKeyDictionary()
 
@@ -36,8 +36,8 @@ class Reading:
 
     def bake_in(self) -> None:
         """Notes that all the functions being traced depend on this."""
-        self.is_out_of_reach |= None in _tracing.value or _is_cached_elsewhere()
-        for fun in filter(None, _tracing.value):
+        self.is_out_of_reach |= None in being_traced.value or _is_cached_elsewhere()
+        for fun in filter(None, being_traced.value):
             self.functions.add(fun)
             _readings.setdefault(fun, set()).add(self)
 
@@ -53,19 +53,17 @@ class Reading:
 
 
 def is_tracing() -> bool:
-    return bool(_tracing.value) or _is_cached_elsewhere()
+    return bool(being_traced.value) or _is_cached_elsewhere()
 
 
 def _is_cached_elsewhere() -> bool:
     return any(map(compat.may_be_cached_elsewhere, traces.ancestors(compat.current_trace())))
 
 
-def while_tracing(fun: Function | None, trace: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    """Calls `trace`, which traces `fun` or finds its trace in a cache."""
-    result = _tracing.run((*_tracing.value, fun), trace, *args, **kwargs)
-    if _readings and fun is not None:
+def note_body(fun: Function) -> None:
+    """Sees each trace of a body, cached or not, so that the functions around it inherit its readings."""
+    if _readings:
         _inherit(_readings.get(fun, ()))
-    return result
 
 
 def note_jit(fun: Function, jaxpr: compat.Jaxpr) -> None:

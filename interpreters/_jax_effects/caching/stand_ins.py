@@ -24,7 +24,7 @@ _tables: dict[tuple[int, ...], _StandIns] = {}
 
 
 def _held() -> tuple[context.OpenBlock, ...]:
-    return (context.local.context or context.ROOT).held
+    return context.local.context.held
 
 
 def _current() -> _StandIns | None:

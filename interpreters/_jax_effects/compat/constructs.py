@@ -39,17 +39,6 @@ def declared_effects(params: Params) -> Any:
     return getattr(params.get("_prim"), "effects", ())
 
 
-def bodies_in(params: Params) -> list[Jaxpr]:
-    found = []
-    for value in params.values():
-        if isinstance(value, JAXPR_TYPES):
-            found.append(value)
-        elif isinstance(value, tuple) and value and isinstance(value[0], JAXPR_TYPES):
-            bodies = [body for body in value if body is not None]
-            found += bodies if all(isinstance(body, JAXPR_TYPES) for body in bodies) else []
-    return found
-
-
 def bind_jit_with(body: Jaxpr, args: Values, params: Params) -> Values:
     """Binds a `jit` with another body, which has further inputs and outputs after the original ones."""
 
@@ -144,3 +133,15 @@ def collective_axes(eqn: Eqn) -> tuple[Any, bool]:
     reduces = eqn.primitive.name in ("psum", "psum_invariant", "pmax", "pmin")
     is_common = reduces or eqn.primitive.name in ("all_gather", "all_gather_invariant")
     return eqn.params.get("axes" if reduces else "axis_name"), is_common and eqn.params.get("axis_index_groups") is None
+
+
+def bodies_in(params: Params) -> list[Jaxpr]:
+    """The jaxprs among a primitive's parameters. This runs for every operation under a handler."""
+    found = []
+    for value in params.values():
+        if type(value) in JAXPR_TYPES:
+            found.append(value)
+        elif isinstance(value, tuple) and value and type(value[0]) in JAXPR_TYPES:
+            bodies = [body for body in value if body is not None]
+            found += bodies if all(type(body) in JAXPR_TYPES for body in bodies) else []
+    return found

@@ -16,7 +16,7 @@ from .aliases import Aval, Eqn, Function, Jaxpr, untyped_core
 
 ClosedJaxpr: Any = untyped_core.ClosedJaxpr if jax.__version_info__ < (0, 11) else core.Jaxpr
 Var: Any = core.Var
-JAXPR_TYPES: tuple[Any, ...] = (core.Jaxpr, ClosedJaxpr)
+JAXPR_TYPES: frozenset[type] = frozenset([core.Jaxpr, ClosedJaxpr])
 cached_per_jaxpr: Function = util.weakref_lru_cache
 
 

@@ -1,5 +1,6 @@
 """`Block`: a change of the context as a `with` statement or a decorator, also in generators and coroutines."""
 
+import functools
 import inspect
 import sys
 import threading
@@ -31,16 +32,22 @@ class Block:
         self._open.append(OpenBlock(self._derive(context.current()), _holder(sys._getframe(1))))
 
     def __exit__(self, error_type: object, *_: object) -> None:
-        holder, thread = _holder(sys._getframe(1)), threading.get_ident()
-        blocks = self._open[::-1]
-        block = max(blocks, key=lambda block: (block.holder is holder, block.thread == thread))
+        block, *others = self._open
+        if others:  # other threads or generators may be inside this same object
+            holder, thread = _holder(sys._getframe(1)), threading.get_ident()
+            block = max(self._open[::-1], key=lambda block: (block.holder is holder, block.thread == thread))
         self._open.remove(block)
         block.close(failed=error_type is not None)
 
     def __call__(self, fun: Callable[P, R]) -> Callable[P, R]:
         def inside(*args: Any, **kwargs: Any) -> Any:
-            return self._run(fun, *args, **kwargs)
+            return self._derive(context.current()).run(fun, *args, **kwargs)
 
+        code = getattr(fun.func if isinstance(fun, functools.partial) else fun, "__code__", None)
+        can_suspend = isinstance(code, types.CodeType) and code.co_flags & _CAN_SUSPEND
+        return traces.wraps(fun)(self._around_each_resumption(fun) if can_suspend else inside)
+
+    def _around_each_resumption(self, fun: Function) -> Function:
         def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
             return (yield from cast(Any, _drive(self._run, fun(*args, **kwargs))))
 
@@ -61,10 +68,8 @@ class Block:
                     resumption = source.athrow(error)
 
         if inspect.isgeneratorfunction(fun):
-            return traces.wraps(fun)(generator)
-        if inspect.isasyncgenfunction(fun):
-            return traces.wraps(fun)(async_generator)
-        return traces.wraps(fun)(coroutine if inspect.iscoroutinefunction(fun) else inside)
+            return generator
+        return coroutine if inspect.iscoroutinefunction(fun) else async_generator
 
     def _run(self, fun: Callable[..., R], /, *args: Any, **kwargs: Any) -> R:
         return self._derive(context.current()).run(fun, *args, **kwargs)

@@ -124,14 +124,34 @@ class Context:
         return context.path
 
     def run(self, fun: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-        return run_under(self, self.key(), fun, *args, **kwargs)
+        """Calls `fun` under this context."""
+        previous = local.context, _jax_cache_key.value
+        # Unlike a `finally`, this also holds if a KeyboardInterrupt lands while the context is being restored.
+        try:
+            _become(self, self.key())
+            result = fun(*args, **kwargs)
+            if local.context is not self:
+                _check_none_left_open(previous[0])
+            _become(*previous)
+            return result
+        except BaseException:
+            _become(*previous)
+            raise
+
+
+class _NoContext(Context):
+    """The context of a function that is traced once for all contexts: see caching/sharing.py."""
+
+    def key(self) -> Hashable:
+        return "context-free"
 
 
 ROOT = Context("", (), None)
+NO_CONTEXT = _NoContext("", (), None)
 
 
 class _Local(threading.local):
-    context: Context | None = ROOT  # None while a function is traced for all contexts: see caching/sharing.py
+    context: Context = ROOT
 
 
 local = _Local()
@@ -142,7 +162,7 @@ class NeedsContext(Exception):
 
 
 def current() -> Context:
-    if local.context is None:
+    if local.context is NO_CONTEXT:
         raise NeedsContext
     for block in local.context.held:
         if block.is_abandoned and local.context is block.inside:
@@ -156,33 +176,17 @@ def current() -> Context:
 
 def items() -> tuple[ContextItem, ...]:
     """The current context's items, for a patch. Unlike `current`, this never raises."""
-    return (local.context or ROOT).items
+    return local.context.items
 
 
-def _become(context: Context | None, key: Hashable) -> None:
+def _become(context: Context, key: Hashable) -> None:
     _jax_cache_key(key).__enter__()
     local.context = context
 
 
-def run_under(context: Context | None, key: Hashable, fun: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    """Calls `fun` under `context`, with `key` in JAX's cache keys."""
-    previous = local.context, _jax_cache_key.value
-    # Unlike a `finally`, this also holds if a KeyboardInterrupt lands while the context is being restored.
-    try:
-        _become(context, key)
-        result = fun(*args, **kwargs)
-        if local.context is not context:
-            _check_none_left_open(previous[0])
-        _become(*previous)
-        return result
-    except BaseException:
-        _become(*previous)
-        raise
-
-
-def _check_none_left_open(outside: Context | None) -> None:
-    for block in local.context.held if local.context else ():
-        if block.is_suspended() and not (outside and block in outside.held):
+def _check_none_left_open(outside: Context) -> None:
+    for block in local.context.held:
+        if block.is_suspended() and block not in outside.held:
             raise block.refusal("would end together with the call or block around it")
 
 

@@ -207,8 +207,14 @@ class Handler:
             current_handler.value,
             jax.sharding.get_abstract_mesh(),
         )
-        try:
-            return current_handler.run(self, fun, *args, **kwargs)
+        try:  # as in `ThreadValue.run`, which would add a frame to the stack that JAX records for each equation
+            current_handler.value = self
+            result = fun(*args, **kwargs)
+            current_handler.value = self.outer
+            return result
+        except BaseException:
+            current_handler.value = self.outer
+            raise
         finally:
             self.trace = self.outer = None
 

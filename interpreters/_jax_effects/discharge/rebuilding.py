@@ -52,14 +52,14 @@ def sealed(discharge: Discharge, construct: Callable[..., T], /, *args: Any, **k
 
 
 def construct_key(primitive: Any, params: Params, body: Jaxpr) -> Hashable:
-    """The `key` of a construct. It leaves out `body`, which it must not keep alive."""
+    """The `key` of a construct whose first body is `body`. It leaves that out, so as not to keep it alive."""
 
-    def others(value: Any) -> Any:
-        if isinstance(value, tuple) and any(item is body for item in value):
-            return tuple(map(others, value))
+    def without_body(value: Any) -> Any:
+        if isinstance(value, tuple) and value and value[0] is body:
+            return value[1:]
         return None if value is body else value
 
-    return primitive, *map(others, params.values())
+    return primitive, *map(without_body, params.values())
 
 
 def as_function(body: Jaxpr) -> Callable[..., Values]:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from _jax_effects import compat
 from _jax_effects.caching import sharing, staleness, stand_ins
+from _jax_effects.caching.staleness import being_traced
 from _jax_effects.compat import Function
 from _jax_effects.core import context
 from _jax_effects.core.requests import current_handler
@@ -14,7 +15,7 @@ from _jax_effects.core.requests import current_handler
 
 def trace_jit(original: Function, /, fun: Any, *args: Any) -> Any:
     current, cached_as = context.local.context, fun
-    if current is context.ROOT or current is None:
+    if current is context.ROOT or current is context.NO_CONTEXT:
         traced = original(fun, *args)
     elif not (traced := sharing.trace_jit(original, fun, *args)):
         cached_as = stand_ins.stand_in(fun)
@@ -31,8 +32,14 @@ def trace_without_running(original: Function, /, *args: Any, **kwargs: Any) -> A
 
 
 def trace_body(original: Function, /, fun: Any, *args: Any, **kwargs: Any) -> Any:
-    cached_as = stand_ins.stand_in(fun)
-    return staleness.while_tracing(cached_as, original, cached_as, *args, **kwargs)
+    cached_as, enclosing = stand_ins.stand_in(fun), being_traced.value
+    try:  # not `being_traced.run`: JAX records the whole stack for each equation, so every frame costs time
+        being_traced.value = *enclosing, cached_as
+        traced = original(cached_as, *args, **kwargs)
+    finally:
+        being_traced.value = enclosing
+    staleness.note_body(cached_as)
+    return traced
 
 
 def run_jit(original: Function, /, traced: Any, leaves: Any, fun: Any, args: Any, kwargs: Any) -> Any:

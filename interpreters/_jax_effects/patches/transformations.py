@@ -23,7 +23,7 @@ def batch_masking(original: Function, /, axis_data: Any, args: Any, dims: Any, *
     """Flags the bodies of a `cond` or `while_loop` that all lanes will run, although only some should."""
     current = context.local.context
     deciding = compat.deciding_operands(params, dims)
-    if current is None or all(dim is None for dim in deciding) or axis_data.name == JACOBIAN_AXIS:
+    if current is context.NO_CONTEXT or all(dim is None for dim in deciding) or axis_data.name == JACOBIAN_AXIS:
         return original(axis_data, args, dims, **params)
     return current.within(limits.MASKED).run(original, axis_data, args, dims, **params)
 

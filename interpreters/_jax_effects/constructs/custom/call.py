@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from _jax_effects import compat
-from _jax_effects.caching import staleness
+from _jax_effects.caching.staleness import being_traced
 from _jax_effects.compat import Function, Values
 from _jax_effects.core import context, traces
 
@@ -72,7 +72,7 @@ class CustomCall:
 def _traced_later(rule: Function) -> Function:
     """Tells `staleness` that JAX keeps this rule's trace inside the jaxprs that call it, where it cannot be evicted."""
     is_staged = traces.is_staging()
-    return functools.partial(staleness.while_tracing, None, rule) if is_staged else rule
+    return functools.partial(being_traced.run, (*being_traced.value, None), rule) if is_staged else rule
 
 
 def positional(custom: Any, args: Values, kwargs: dict[str, Any]) -> Values | None:
