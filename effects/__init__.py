@@ -26,7 +26,7 @@ from ._logs.calls import log, with_logs
 from ._names.patterns import match, split
 from ._names.scopes import current_scope, scope
 from ._operations import handle, operation
-from ._state.calls import add_state, get_state, get_states, param, set_state, set_states
+from ._state.calls import add_state, get_state, get_states, max_state, min_state, param, set_state, set_states
 from ._state.description import Description
 from ._state.gradients import value_and_grad
 from ._state.stacked import scan, vmap
@@ -43,6 +43,8 @@ __all__ = [
     "current_scope",
     "get_state",
     "get_states",
+    "max_state",
+    "min_state",
     "handle",
     "log",
     "match",

@@ -1,7 +1,7 @@
 """Random keys.
 
-The slot "rng" holds a stream: a counter that all lanes share. A draw advances it, and hashes it together with the
-number of the lane. So it is a read and a write of that slot, and a request for the lane's number.
+The slot "rng", like each "rng/<name>", holds a stream: a counter that all lanes share. A draw advances it, and hashes
+it together with the number of the lane. So it reads and writes that slot, and asks for the lane's number.
 """
 
 import dataclasses
@@ -17,15 +17,17 @@ from _jax_effects.caching.sharing import context_free
 from _jax_effects.compat import Aval, Values
 from _jax_effects.core.errors import refusal
 from _jax_effects.core.lanes import Lanes
-from _jax_effects.core.requests import perform
+from _jax_effects.core.requests import Address, perform
+from _jax_effects.core.shared_axes import as_shared
 from _jax_effects.discharge.equations import Equation
 from _jax_effects.discharge.rules import BodyRun, DischargeContext, DischargeRule, Runs, discharge_rules
 
+from ._names.scopes import RNG
 from ._state.declarations import declare, is_initializing
 from ._state.locating import locate
-from ._state.slot_requests import AboutLanes, Get, Set, as_shared
+from ._state.rows_rule import choose_rule
+from ._state.slot_requests import AboutLanes, Get, Set
 from ._state.slot_rule import SlotRule
-from ._state.slots import RNG
 from ._values.value_types import SlotType
 
 # The golden ratio in 64 bits. So large a step keeps the streams of nearby seeds apart.
@@ -34,14 +36,15 @@ _STEP_HIGH, _STEP_LOW = np.uint32(0x9E3779B9), np.uint32(0x7F4A7C15)
 _DRAW_MASK = np.uint32(0xA54FF53A)
 
 
-def next_key(*, shared: Any = False) -> jax.Array:
+def next_key(*, shared: Any = False, stream: str | None = None) -> jax.Array:
     """A fresh random key: different at each call, loop step, `vmap` lane and shard.
 
     Args:
         shared: True, an axis name or a tuple of names. The lanes along those axes get the same key.
+        stream: A name, to draw from the slot "rng/<stream>". Draws from one stream do not change those of another.
 
     Returns:
-        A typed key, drawn from the slot "rng". `.init` adds that slot.
+        A typed key, drawn from the slot "rng" or that of the stream. `.init` adds the slot.
 
     Raises:
         EffectError: Outside `with_state`, or if the slot is missing or is not one key.
@@ -53,15 +56,21 @@ def next_key(*, shared: Any = False) -> jax.Array:
         >>> bool(first != second)
         True
     """
-    place = locate("/" + RNG)
+    place = locate(f"/{RNG}" if stream is None else f"/{RNG}/{_checked_name(stream)}")
     if is_initializing(place):
         declare(place, _as_stream, any_type=True)
     address, kind = place.address, place.type()
-    _check_stream(kind)
+    _check_stream(kind, address)
     (lane,) = perform(LaneNumber(address, kind, as_shared(shared), place.table.independent))
-    stream, key = _draw(*perform(Get(address, kind)), lane)
-    perform(Advance(address, kind), stream)
+    advanced, key = _draw(*perform(Get(address, kind)), lane)
+    perform(Advance(address, kind), advanced)
     return key
+
+
+def _checked_name(stream: Any) -> str:
+    if not isinstance(stream, str) or not stream or stream.startswith("/"):
+        raise refusal(f"stream= takes a name, such as 'dropout' for the slot '{RNG}/dropout'. Got {stream!r}.")
+    return stream
 
 
 def _as_stream(key: jax.Array) -> jax.Array:
@@ -69,12 +78,12 @@ def _as_stream(key: jax.Array) -> jax.Array:
     return jax.random.key_data(key) if is_default else key
 
 
-def _check_stream(kind: SlotType) -> None:
+def _check_stream(kind: SlotType, address: Address) -> None:
     aval = kind.avals[0] if jax.tree_util.treedef_is_leaf(kind.tree) and kind.avals else None
     if aval is None or not (
         aval.shape == () if compat.is_key(aval) else (aval.dtype, aval.shape) == compat.raw_key_type()
     ):
-        raise refusal(f"The slot '{RNG}' must hold one random key, such as jax.random.key(seed). It has type {kind}.")
+        raise refusal(f"The slot {address} must hold one random key, such as jax.random.key(seed). It has type {kind}.")
 
 
 def _typed(stream: Any) -> jax.Array:
@@ -132,6 +141,11 @@ class LaneNumber(AboutLanes, name="lane_number"):
 class Advance(Set):
     """The write that a draw makes. Its value is free to choose, as long as later keys differ."""
 
+    def check_backward(self, *, touched: bool) -> None:
+        raise refusal(
+            f"A backward rule draws a key from {self}. Draw it in the forward rule and pass it as a residual."
+        )
+
 
 discharge_rules.register(LaneNumber, DischargeRule)
 
@@ -139,7 +153,7 @@ discharge_rules.register(LaneNumber, DischargeRule)
 @discharge_rules.register(Advance)
 def _stream_rule(equations: Sequence[Equation], ctx: DischargeContext) -> DischargeRule:
     reseeds = any(equation.request.mutates and not isinstance(equation.request, Advance) for equation in equations)
-    return SlotRule(equations, ctx) if ctx.once or reseeds else _Fork(equations, ctx)
+    return choose_rule(equations, ctx) if ctx.once or reseeds else _Fork(equations, ctx)
 
 
 class _Fork(SlotRule):

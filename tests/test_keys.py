@@ -118,3 +118,34 @@ def test_no_key_made_from_a_stored_stream_is_a_drawn_one(impl):
             drawn += list(keys)
     drawn, made = ({tuple(jax.random.key_data(key).tolist()) for key in keys} for keys in (drawn, made))
     assert (len(drawn), drawn & made) == (52, set())
+
+
+def from_stream(stream):
+    return jax.random.key_data(fx.next_key(stream=stream))
+
+
+def test_a_stream_is_independent_of_the_others(run):
+    def f(others):
+        return repeat(lambda: ([from_stream(name) for name in others], from_stream("a"))[1], 3)
+
+    state = fx.with_state(lambda: f([None, "b"])).init(jax.random.key(0))
+    assert set(state) == {"rng", "rng/a", "rng/b"}
+    (alone, after), (among, _) = run(lambda: f([]), state), run(lambda: f([None, "b"]), state)
+    assert alone.tolist() == among.tolist() and len(np.unique(alone, axis=0)) == 3
+    assert after["rng/b"].tolist() == state["rng/b"].tolist()
+
+
+def test_a_stream_is_never_scoped_or_stacked_and_layers_share_a_trace():
+    traces = []
+    layer = jax.jit(lambda: (traces.append(1), fx.nn.dropout(jnp.ones(64), 0.5, training=True, stream="drop"))[1])
+    f, state = lambda: [fx.scope(name)(layer)() for name in "pq"], {"rng/drop": jax.random.key(0)}
+    fx.with_state(f)(state)
+    assert len(traces) == 1
+    masks, _ = fx.with_state(fx.vmap(f, axis_size=2, state_axes={"*": 0}))(state)
+    assert len(np.unique(np.concatenate(masks), axis=0)) == 4
+
+
+@pytest.mark.parametrize("stream, words", [("a", ["'rng/a'", "jax.random.key"]), ("", ["stream="]), (0, ["stream="])])
+def test_bad_streams(stream, words):
+    with refused(*words):
+        fx.with_state(lambda: from_stream(stream))(seeded())

@@ -8,6 +8,7 @@ from _jax_effects.core.context import Context
 from _jax_effects.core.errors import refusal
 
 PARAMS = "params/"
+RNG = "rng"
 #: Set by a scope whose name starts with "/". Its slots are shared by the `fx.vmap`s and `fx.scan`s around it.
 ABSOLUTE_SCOPE = context.Flag("absolute scope")
 
@@ -51,9 +52,9 @@ def scope(name: str) -> Block:
         root = root_of(current)
         path = (root + name[1:] if name.startswith("/") else current.path + name) + "/"
         inner = Context(path, current.items + (ABSOLUTE_SCOPE,) * name.startswith("/"), current)
-        # Under an absolute scope or one called "params", two relative names can mean one slot, although they mean two
+        # Under an absolute scope, or one called "params" or "rng", two names can mean one slot, although they mean two
         # in other scopes. So a trace made here cannot be shared.
-        if name.startswith("/") or path.startswith(PARAMS, len(root)):
+        if name.startswith("/") or path.startswith((PARAMS, RNG + "/"), len(root)):
             inner.depend_on_scope_name()
         return inner
 
@@ -75,6 +76,11 @@ def current_scope() -> str:
     current = context.current()
     current.depend_on_scope_name()
     return current.path[len(root_of(current)) : -1]
+
+
+def is_stream(slot: str) -> bool:
+    """Whether random keys are drawn from this slot. Such slots are never scoped or stacked."""
+    return slot == RNG or slot.startswith(RNG + "/")
 
 
 def relative_to(scope_path: str, slot: str) -> str | None:

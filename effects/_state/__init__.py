@@ -8,3 +8,5 @@ values.
 `.init` traces the same program with a table of slots that grows (`declarations`), and then evaluates only the initial
 values (`initialization`).
 """
+
+from . import rows_rule as rows_rule  # importing it registers the rules

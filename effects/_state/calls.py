@@ -3,19 +3,22 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import jax.numpy as jnp
-
+from _jax_effects import compat
 from _jax_effects.core.errors import refusal
 from _jax_effects.core.requests import perform
+from _jax_effects.core.shared_axes import as_shared
 from effects._names.patterns import Pattern, as_dict, check_pattern, matches
 from effects._names.scopes import PARAMS, check_name
 from effects._values.conversion import as_leaves
 from effects._values.placement import sharded_like
-from effects._values.value_types import LEAF
+from effects._values.value_types import LEAF, checked_type_of
 
 from .declarations import GrowingSlotTable, declare, is_initializer, is_initializing, note_written
+from .indexing import rows_at
 from .locating import SlotPlace, locate, visible_names
-from .slot_requests import Add, Get, Set, as_shared
+from .rows import Rows
+from .slot_requests import Get, Set
+from .updates import Add, Max, Min, SetAt, Update
 
 
 class _NoInit:
@@ -41,7 +44,7 @@ def _read(place: SlotPlace) -> Any:
 
 
 def _prepared_write(place: SlotPlace, value: Any) -> tuple[Set, list[Any]]:
-    note_written(place, value)
+    note_written(place, value, Set)
     kind = place.type()
     leaves = sharded_like(as_leaves(value, kind, place.address), kind)
     place.table.copies.written(place.address.name, value)
@@ -70,27 +73,31 @@ def get_state(name: str, init: Any = _NO_INIT) -> Any:
     return _read(_find(name, init))
 
 
-def set_state(name: str, value: Any) -> None:
+def set_state(name: str, value: Any, *, at: Any = None) -> None:
     """Replaces the value of a slot.
 
     Args:
         name: The slot's name, which scopes prefix unless it starts with "/".
         value: The new value. A Python number takes the slot's dtype.
+        at: An index, as for `add_state`. Each lane may then have its own index and value. Where lanes set one place,
+            the highest lane wins.
 
     Raises:
-        EffectError: If the value has another structure, shape or dtype than the slot, or differs between the lanes of a
-            `vmap` or `shard_map`.
+        EffectError: If the value has another structure, shape or dtype than the slot. Without `at`, also if it differs
+            between the lanes of a `vmap` or `shard_map`.
 
     Example:
         >>> import effects as fx
         >>> int(fx.with_state(lambda: fx.set_state("n", 5))({"n": 0})[1]["n"])
         5
     """
+    if at is not None:
+        return _update(SetAt, _find(name), value, at)
     request, leaves = _prepared_write(_find(name), value)
     perform(request, *leaves)
 
 
-def add_state(name: str, delta: Any, init: Any = _NO_INIT, shared: Any = False) -> None:
+def add_state(name: str, delta: Any, init: Any = _NO_INIT, shared: Any = False, *, at: Any = None) -> None:
     """Adds to a slot. Under `vmap` or `shard_map`, each lane adds its own `delta`.
 
     Args:
@@ -98,9 +105,11 @@ def add_state(name: str, delta: Any, init: Any = _NO_INIT, shared: Any = False) 
         delta: A value of the slot's structure. Each leaf has the slot's shape, or is a scalar.
         init: As for `get_state`. Without it, the slot starts at zeros.
         shared: True, an axis name or a tuple of names. The lanes along those axes count as one.
+        at: Any index that `.at[]` takes. Only that part of each leaf is updated, and `delta` is broadcast over it. Each
+            lane may have its own.
 
     Raises:
-        EffectError: If `delta` does not fit the slot, or differs along a shared axis.
+        EffectError: If `delta` or the index does not fit the slot, or differs along a shared axis.
 
     Example:
         >>> import jax, jax.numpy as jnp, effects as fx
@@ -108,13 +117,81 @@ def add_state(name: str, delta: Any, init: Any = _NO_INIT, shared: Any = False) 
         >>> int(total({"sum": 0}, jnp.arange(4))[1]["sum"])
         6
     """
-    place = _find(name, init)
-    note_written(place, delta)
-    kind = place.type()
-    if not all(jnp.issubdtype(aval.dtype, jnp.number) for aval in kind.avals):
-        raise refusal(f"{place.address} has type {kind}, to which nothing can be added. Start it as a number.")
-    deltas = as_leaves(delta, kind, place.address, adding=True)
-    perform(Add(place.address, kind, as_shared(shared)), *deltas)
+    _update(Add, _find(name, init), delta, at, shared)
+
+
+def max_state(name: str, value: Any, init: Any = _NO_INIT, *, at: Any = None) -> None:
+    """Keeps the elementwise maximum of a slot and `value`. Each lane that makes the call contributes.
+
+    Args:
+        name: The slot's name, which scopes prefix unless it starts with "/".
+        value: A value of the slot's structure. Each leaf has the slot's shape, or is a scalar.
+        init: As for `get_state`. Without it, the slot starts at the lowest value of its dtype.
+        at: An index, as for `add_state`.
+
+    Raises:
+        EffectError: If the value or the index does not fit the slot, or a derivative has to pass through the maximum.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, effects as fx
+        >>> extreme = fx.with_state(jax.vmap(lambda x: fx.max_state("extreme", x)))
+        >>> xs = jnp.array([3, 7, 5])
+        >>> int(extreme(extreme.init(None, xs), xs)[1]["extreme"])
+        7
+    """
+    _update(Max, _find(name, init), value, at)
+
+
+def min_state(name: str, value: Any, init: Any = _NO_INIT, *, at: Any = None) -> None:
+    """Keeps the elementwise minimum of a slot and `value`. Each lane that makes the call contributes.
+
+    Args:
+        name: The slot's name, which scopes prefix unless it starts with "/".
+        value: A value of the slot's structure. Each leaf has the slot's shape, or is a scalar.
+        init: As for `get_state`. Without it, the slot starts at the highest value of its dtype.
+        at: An index, as for `add_state`.
+
+    Raises:
+        EffectError: If the value or the index does not fit the slot, or a derivative has to pass through the minimum.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, effects as fx
+        >>> extreme = fx.with_state(jax.vmap(lambda x: fx.min_state("extreme", x)))
+        >>> xs = jnp.array([3, 7, 5])
+        >>> int(extreme(extreme.init(None, xs), xs)[1]["extreme"])
+        3
+    """
+    _update(Min, _find(name, init), value, at)
+
+
+def _update(kind: type[Update], place: SlotPlace, value: Any, at: Any, shared: Any = False) -> None:
+    if at is None:
+        note_written(place, value, kind)
+    elif is_initializing(place) and place.address.name not in place.table.types:
+        raise refusal(f"{place.address} is updated with at= before anything has given it a shape. Give it an init=.")
+    update = kind(place.address, place.type(), as_shared(shared))
+    update.check_type()
+    if at is None:
+        perform(update, *as_leaves(value, update.type, place.address, combined_as=update.operand_type()))
+    else:
+        update, args = update.of_rows(_rows_of(update, value, at))
+        perform(update, *args)
+
+
+def _rows_of(update: Update, value: Any, at: Any) -> list[Rows]:
+    # The value has the slot's structure and dtypes, but the shapes that the index asks for.
+    slot, given = update.type, checked_type_of(value, update.address)
+    if given.tree == slot.tree:
+        shapes = iter(given.avals)
+        slot = slot.map(lambda aval: compat.ShapedArray(next(shapes).shape, aval.dtype))
+    combined_as = update.operand_type() if update.commutes else None
+    pairs = zip(update.type.avals, as_leaves(value, slot, update.address, combined_as=combined_as), strict=True)
+    try:
+        return [rows_at(at, leaf, values, overwrites=not update.commutes) for leaf, values in pairs]
+    except (IndexError, TypeError, ValueError, OverflowError) as error:
+        cause = str(error).partition("\n")[0]
+        message = f"{update.address} has type {update.type}, and cannot take {given} at that index: {cause}"
+        raise refusal(message) from error
 
 
 def param(name: str, init: Any, shape: Sequence[int] | None = None) -> Any:

@@ -25,6 +25,7 @@ from effects._values.value_types import SlotType, checked_type_of, type_of
 from .locating import SlotPlace
 from .slot_requests import SlotRequest
 from .slots import Options, SlotTable
+from .updates import Add
 
 
 class Initializer(NamedTuple):
@@ -73,6 +74,8 @@ class GrowingSlotTable(SlotTable):
         self.declared: set[str] = set()
         #: The slots that have only been given weakly typed values, which a loop may yet promote.
         self.weak: set[str] = set()
+        #: For a slot without an `init`: the kinds of request that have changed it, in order.
+        self.changed_by: dict[str, list[type]] = {}
 
     def cache_key(self, path: str) -> Hashable:
         return self.token, path
@@ -114,11 +117,16 @@ def _shapes(kind: SlotType) -> Any:
     return kind.tree, [aval.shape for aval in kind.avals]
 
 
-def note_written(place: SlotPlace, value: Any) -> None:
+def note_written(place: SlotPlace, value: Any, kind: type) -> None:
     """A slot that has no `init` takes its type from what is written or added."""
     table, name = place.table, place.address.name
-    if isinstance(table, GrowingSlotTable) and (name not in table.types or name in table.weak):
+    if not isinstance(table, GrowingSlotTable):
+        return
+    table.changed_by.setdefault(name, []).append(kind)
+    if name not in table.types or name in table.weak:
         found = checked_type_of(value, place.address)
+        if kind is Add:
+            found = found.map(lambda aval: aval.update(dtype=jnp.result_type(int)) if aval.dtype == bool else aval)
         weak = all(compat.abstract(leaf).weak_type for leaf in jax.tree.leaves(value))
         known = table.types.get(name)
         widens = known is not None and any(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from _jax_effects import compat
 from _jax_effects.discharge.equations import Equation
 
-from .slot_requests import Add, Get, Set
+from .slot_requests import Get, Set
 from .slots import SlotTable
 
 
@@ -67,7 +67,7 @@ def describe(slots: SlotTable, equations: list[Equation]) -> Description:
             uses[equation.request.address.name].append(equation)
     rows = []
     for name, kind in slots.types.items():
-        access = [word for word in ("read", "written", "added to") if word in map(_access, uses[name])]
+        access = [word for word in ("read", "written", "added to", "updated") if word in map(_access, uses[name])]
         place = compat.user_line(uses[name][0].source) if uses[name] else None
         line = f"{os.path.basename(place[0])}:{place[1]}" if place else ""
         size = sum(math.prod(aval.shape) for aval in kind.avals) if kind else 0
@@ -80,4 +80,4 @@ def describe(slots: SlotTable, equations: list[Equation]) -> Description:
 def _access(equation: Equation) -> str | None:
     if isinstance(equation.request, Get):
         return None if equation.request.is_implicit else "read"
-    return "written" if isinstance(equation.request, Set) else "added to" if isinstance(equation.request, Add) else None
+    return "written" if isinstance(equation.request, Set) else getattr(equation.request, "access", None)

@@ -14,7 +14,8 @@ from _jax_effects.discharge.capture import SubstituteReads
 from effects._names.patterns import Pattern, check_pattern
 
 from .calls import matching_places
-from .slot_requests import Add, Get, Set
+from .slot_requests import Get, Set
+from .updates import Update
 
 R = TypeVar("R")
 
@@ -30,7 +31,7 @@ class _Differentiated(SubstituteReads):
     def answer(self, request: Request, args: Values) -> Values:
         if self.handles(request):
             values = self.values.pop(request.address)
-            if isinstance(request, Add):
+            if isinstance(request, Update):
                 perform(Set(request.address, request.type), *values)
         return super().answer(request, args)
 

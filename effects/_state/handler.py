@@ -15,11 +15,11 @@ from _jax_effects.core.requests import Handler, Request, perform
 from effects._first_use import check_jax
 from effects._values.conversion import as_leaves, as_weak_as
 from effects._values.placement import placed_like, sharded_like
-from effects._values.value_types import is_narrow_float
 
-from .slot_requests import AboutLanes, Add, Get, PerLane, Set, SlotRequest
-from .slot_rule import Cell
+from .cell import Cell
+from .slot_requests import AboutLanes, Get, PerLane, Set, SlotRequest
 from .slots import SlotTable
+from .updates import Update
 
 
 class StateHandler(Handler):
@@ -46,7 +46,7 @@ class StateHandler(Handler):
         return [NamedLanes(name) for name in self.slots.axis_names or ()]
 
     def changes(self) -> dict[str, Any]:
-        """The new values of the slots that have been written or added to."""
+        """The new values of the slots that have been written or updated."""
         return {
             name: jax.tree.unflatten(self.slots.type_of(name).tree, as_weak_as(cell.read(), self.state[name]))
             for name, cell in self.cells.items()
@@ -76,10 +76,8 @@ class StateHandler(Handler):
         if isinstance(request, Get):
             return cell.read()
         self.changed.add(name)
-        if isinstance(request, Add):
-            cell.add(True, sharded_like(args, request.type))
-            if not any(map(is_narrow_float, request.type.avals)):
-                cell.write(cell.read())
+        if isinstance(request, Update):
+            cell.update(request, args)
         else:
             if self.mesh.explicit_axes:  # a write under `auto_axes` comes without its sharding
                 args = sharded_like(args, self.slots.type_of(name))
@@ -91,9 +89,7 @@ class StateHandler(Handler):
 
     def check_axes(self, request: PerLane) -> None:
         """Refuses a per-lane request that names an unknown axis, or that shards outside would each make on a copy."""
-        for name in () if isinstance(request.shared, bool) else request.shared:
-            if not compat.axis_is_bound(name):
-                raise refusal(f"shared= for {request} names the axis {name!r}, but no vmap or shard_map has that axis.")
+        request.check_axes_exist()
         mesh_axes = jax.sharding.get_abstract_mesh().manual_axes
         if self.slots.axis_names is None and not all(map(request.must_be_common, mesh_axes)):
             raise refusal(

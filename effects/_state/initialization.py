@@ -20,12 +20,14 @@ from _jax_effects.core.lanes import NamedLanes
 from _jax_effects.core.requests import Handler, Request, perform
 from _jax_effects.core.traces import is_traced
 from _jax_effects.discharge.dataflow import needed_for
+from effects._values.value_types import SlotType
 
+from .cell import Cell
 from .declarations import Declare, GrowingSlotTable
 from .handler import StateHandler
-from .slot_requests import PerLane, SlotRequest
-from .slot_rule import Cell
+from .slot_requests import PerLane, Set, SlotRequest
 from .slots import Options
+from .updates import Add, Update
 
 
 def trace_on_arrays(
@@ -83,7 +85,12 @@ class _Tracing(StateHandler):
         """Nothing is checked: `.init` may be called outside the lanes that the real call will have."""
 
     def initial(self, request: SlotRequest) -> Values:
-        return list(map(compat.zeros, request.type.here()))
+        return self._without_init(request.address.name, request.type)
+
+    def _without_init(self, name: str, kind: SlotType) -> Values:
+        """Zeros, unless the first change is one that zeros would not leave as it is, as `max_state`."""
+        first = self.slots.changed_by.get(name, [Set])[0]
+        return list(map(first.neutral if issubclass(first, Update) else compat.zeros, kind.here()))
 
     def answer(self, request: Request, args: Values) -> Values:
         name = request.address.name
@@ -113,8 +120,14 @@ class _Tracing(StateHandler):
                     f"The init of '{name}' depends on the arguments of a function that is only traced, as by "
                     "eval_shape, so it has no value. Compute it from shapes."
                 )
-            state[name] = jax.tree.unflatten(kind.tree, self.created.get(name) or map(compat.zeros, kind.here()))
+            if set(self.slots.changed_by.get(name, ())) == {Add}:
+                kind = kind.map(_as_summed)
+            state[name] = jax.tree.unflatten(kind.tree, self.created.get(name) or self._without_init(name, kind))
         return state
+
+
+def _as_summed(aval: Aval) -> Aval:
+    return aval.update(dtype=jax.eval_shape(jnp.sum, jax.ShapeDtypeStruct((1,), aval.dtype)).dtype)
 
 
 class _Creating(Handler):

@@ -8,10 +8,10 @@ from _jax_effects.core import context
 from _jax_effects.core.errors import refusal
 from _jax_effects.core.requests import Address
 from effects._names.patterns import Pattern, matches
-from effects._names.scopes import ABSOLUTE_SCOPE, PARAMS, relative_to, root_of
+from effects._names.scopes import ABSOLUTE_SCOPE, PARAMS, is_stream, relative_to, root_of
 from effects._values.value_types import SlotType
 
-from .slots import RNG, SlotTable
+from .slots import SlotTable
 
 #: The `Address.spelling` of a name that starts with "/".
 ROOTED = "/"
@@ -26,11 +26,11 @@ class StackedCall(context.ContextItem):
         self.number = sum(isinstance(item, StackedCall) for item in current.items)
 
     def cache_key(self, path: str) -> Hashable:
-        return self.state_axes, self.size, self.root, path
+        return self.state_axes, self.size, self.unit, self.root, path
 
     def axis_of(self, slot: str, table: SlotTable) -> int | None:
         relative = relative_to(self.root[len(table.root) :], slot)
-        if relative is None or slot == RNG:
+        if relative is None or is_stream(slot):
             return None
         for pattern, axis in self.state_axes:
             if matches(pattern, relative):
@@ -76,7 +76,7 @@ def locate(name: str, prefix: str = "", *, full: bool = False) -> SlotPlace:
     """
     current = context.current()
     rooted = name.startswith("/")
-    if full or (rooted and "/" in name[1:]):
+    if full or (rooted and "/" in name[1:] and not is_stream(name[1:])):
         # This may be one of the scope's own slots under another name, and only the scope's name can tell.
         current.depend_on_scope_name()
     if full and name.startswith(PARAMS):

@@ -1,33 +1,21 @@
-"""Reading, writing and adding to a slot: what each means under lanes and derivatives."""
+"""Reading and writing a slot: what each means under lanes and derivatives."""
 
 import dataclasses
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
-from jax import lax
 
 from _jax_effects import compat
 from _jax_effects.compat import Aval, Values
 from _jax_effects.core.errors import EffectError, refusal
 from _jax_effects.core.lanes import Lanes
 from _jax_effects.core.requests import Request, perform
+from _jax_effects.core.shared_axes import Shared, SharedAlong
 from _jax_effects.core.tangents import Tangents
 from effects._values.value_types import SlotType
 
 from .locating import locate
-
-#: The axes whose lanes count as one: True for all.
-Shared = bool | frozenset[Hashable]
-
-
-def as_shared(shared: Any) -> Shared:
-    if shared is True:
-        return True
-    try:
-        return frozenset(shared if isinstance(shared, tuple) else () if shared is False else [shared])
-    except TypeError:
-        raise refusal(f"shared= takes True, an axis name or a tuple of names. Got {shared!r}.") from None
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -57,23 +45,16 @@ class SlotRequest(Request):
         return refusal(
             f"Lanes of a vmap or shard_map share {self}, but would write different values to it, or write under a "
             "condition that differs between them. Write one common value (after lax.pmean, say), let each lane "
-            "contribute with add_state, or give each lane its own value with fx.vmap(state_axes=...). For independent "
-            "copies under shard_map, pass the slot in as varying (lax.pcast)."
+            "contribute with add_state, max_state or set_state(..., at=index), or give each lane its own value with "
+            "fx.vmap(state_axes=...). For independent copies under shard_map, pass the slot in as varying (lax.pcast)."
         )
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class PerLane(SlotRequest):
+class PerLane(SharedAlong, SlotRequest):
     """A request that each lane makes for itself, except along the `shared` axes."""
 
     shared: Shared
-
-    def must_be_common(self, axis: Hashable) -> bool:
-        return self.shared is True or (isinstance(self.shared, frozenset) and axis in self.shared)
-
-    def beyond(self, lanes: Lanes) -> "PerLane":
-        """The request as it goes on outside `lanes`. Their name is dropped, since an outer axis may reuse it."""
-        return self if isinstance(self.shared, bool) else dataclasses.replace(self, shared=self.shared - {lanes.name})
 
 
 class AboutLanes(PerLane):
@@ -85,11 +66,12 @@ class AboutLanes(PerLane):
 
 
 @dataclasses.dataclass
-class _Remembered:
-    """The tangents of what has been written to a slot, and added to it since."""
+class KeptTangents:
+    """What a differentiation keeps back of a slot."""
 
-    written: list[Any]
-    added: list[tuple["Add", list[Any]]] = dataclasses.field(default_factory=list)
+    written: Values
+    #: The updates since then. Each gives the next tangents from the last, and runs only if the slot is read.
+    pending: list[Callable[[Tangents, Values], Values]] = dataclasses.field(default_factory=list)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -98,6 +80,8 @@ class Get(SlotRequest, name="get_state"):
 
     #: True if the user did not ask for it: a loop or branch that writes the slot may also leave it as it was.
     is_implicit: bool = dataclasses.field(default=False, compare=False)
+    #: True if it only starts the result of an update (`Update.has_result`), which lanes and derivatives do not use.
+    starts_result: bool = dataclasses.field(default=False, compare=False)
 
     is_read = True
 
@@ -106,14 +90,11 @@ class Get(SlotRequest, name="get_state"):
 
     def jvp(self, tangents: Tangents, args: Values) -> Values:
         memory = tangents.memory.get(self.address)
-        if memory is None:
+        if memory is None or self.starts_result:
             return perform(self)
-        for add, dots in memory.added:
-            perform(ReadsOwnSum(add.address, add.type, add.shared))
-            with tangents.arithmetic():
-                rows = zip(memory.written, dots, self.type.avals, strict=True)
-                memory.written = [_add_tangent(old, dot, aval) for old, dot, aval in rows]
-        memory.added = []
+        for update in memory.pending:
+            memory.written = update(tangents, memory.written)
+        memory.pending = []
         pairs = list(zip(perform(self), memory.written, strict=True))
         if any(dot is not None and _shards_of(dot) - _shards_of(primal) for primal, dot in pairs):
             raise self.differs()  # the `shard_map` would say so too, but only after JAX had failed on the types
@@ -122,13 +103,6 @@ class Get(SlotRequest, name="get_state"):
 
 def _shards_of(value: Any) -> frozenset[Hashable]:
     return compat.varying_axes(jax.typeof(value))
-
-
-def _add_tangent(old: Any, dot: Any, aval: Aval) -> Any:
-    if dot is None:
-        return old
-    dot = lax.convert_element_type(dot, aval.dtype)
-    return dot if old is None else old + dot
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -140,52 +114,24 @@ class Set(SlotRequest, name="set_state"):
     def jvp(self, tangents: Tangents, args: Values) -> Values:
         primals, dots = tangents.split(args)
         perform(self, *primals)
-        tangents.memory[self.address] = _Remembered(dots)
+        tangents.memory[self.address] = KeptTangents(dots)
         return ()
 
     def map_written(self, mark: Callable[[Any], Any]) -> None:
         if any(map(compat.is_inexact, self.type.avals)):
             perform(Set(self.address, self.type), *map(mark, perform(Get(self.address, self.type, is_implicit=True))))
 
-    def check_backward(self) -> None:
-        raise refusal(
-            f"A backward rule writes {self}, but backward rules have no place in the program's order. Use add_state "
-            "or log there; draw random keys in the forward rule and pass them as residuals."
-        )
+    def check_backward(self, *, touched: bool) -> None:
+        if touched:
+            raise refusal(
+                f"A backward rule writes {self}, which its own forward pass has used. Write a slot of the backward "
+                "rule's own, or use add_state, max_state or log."
+            )
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Add(PerLane, name="add_state"):
-    """Adds its operands, which have the type of the slot's sums."""
-
-    mutates = True
-
-    def batch(self, lanes: Lanes, args: Values) -> Values:
-        deltas = lanes.common(self, args) if self.must_be_common(lanes.name) else map(lanes.total, args)
-        return perform(self.beyond(lanes), *deltas)
-
-    def differs(self) -> EffectError:
-        return refusal(
-            f"The addition to {self} is declared shared=, but its delta, or the condition that it is under, differs "
-            "along a shared axis. Apply lax.pmean to the delta, or drop shared= to let every lane add its own."
-        )
-
-    def jvp(self, tangents: Tangents, args: Values) -> Values:
-        primals, dots = tangents.split(args)
-        perform(self, *primals)
-        if any(dot is not None for dot in dots):
-            tangents.memory.setdefault(self.address, _Remembered([None] * len(dots))).added.append((self, dots))
-        return ()
-
-    def map_written(self, mark: Callable[[Any], Any]) -> None:
-        if any(compat.is_inexact(aval) for aval in self.type.avals):
-            nothing = [mark(compat.zeros(aval)) for aval in self.type.of_sums().here()]
-            perform(dataclasses.replace(self, shared=frozenset()), *nothing)
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class ReadsOwnSum(AboutLanes, name="assert_no_lanes"):
-    """Asserts that there are no other lanes, after a read has been answered from this lane's additions alone."""
+class NoOtherLanes(AboutLanes, name="assert_no_lanes"):
+    """Asserts that there are no other lanes, where only this lane's updates could be taken into account."""
 
     def group(self) -> Hashable:
         return self
@@ -193,8 +139,8 @@ class ReadsOwnSum(AboutLanes, name="assert_no_lanes"):
     def batch(self, lanes: Lanes, args: Values) -> Values:
         if not self.must_be_common(lanes.name):
             raise refusal(
-                f"{self} is added to and read inside a jit, loop, branch or derivative that is under a vmap or "
-                "shard_map, where the read cannot see the other lanes' additions. Read it outside that body, or "
-                "write the sum yourself with set_state and lax.psum."
+                f"{self} is updated inside a jit, loop, branch or derivative that is under a vmap or shard_map, in a "
+                "way that cannot see the other lanes' updates: it is also read or written there, or updated in two "
+                "ways, or set at an index in a loop. Do one of those outside that body, or put the vmap inside it."
             )
         return perform(self.beyond(lanes))

@@ -1,7 +1,6 @@
-"""The discharge rule for slots."""
+"""The discharge rule for a slot whose value, or whose updates' total, goes through the construct."""
 
-import functools
-import operator
+import dataclasses
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -13,154 +12,158 @@ from _jax_effects.core import traces
 from _jax_effects.core.guards import only_in_rule
 from _jax_effects.core.requests import Request
 from _jax_effects.discharge.equations import Equation
-from _jax_effects.discharge.rules import AssertionRule, BodyRun, DischargeContext, DischargeRule, Runs, discharge_rules
+from _jax_effects.discharge.rules import BodyRun, DischargeContext, DischargeRule, Runs
 from effects._values.placement import sharded_like
 
-from .slot_requests import Add, Get, ReadsOwnSum, Set, Shared, SlotRequest
+from .cell import Cell, Group, group_of
+from .slot_requests import Get, NoOtherLanes, Set, SlotRequest
+from .updates import Update
 
 
-class Cell:
-    """A slot's value, and the sums that have been added since it was last written."""
+def of_type(equations: Sequence[Equation], kind: type) -> list[Any]:
+    return [equation for equation in equations if isinstance(equation.request, kind)]
 
-    def __init__(self, value: Values | None, sums: dict[Shared, Values]) -> None:
-        self.value, self.sums = value, sums
 
-    def read(self) -> Values:
-        assert self.value is not None
-        if not self.sums:
-            return self.value
-        totals = [functools.reduce(operator.add, deltas) for deltas in zip(*self.sums.values(), strict=True)]
-        pairs = zip(self.value, totals, strict=True)
-        return [(old.astype(total.dtype) + total).astype(old.dtype) for old, total in pairs]
+def observed_updates(equations: Sequence[Equation], ctx: DischargeContext) -> list[Group]:
+    """The groups of the updates that a read in the body can come after."""
+    reads = {id(read) for read in of_type(equations, Get) if not read.request.starts_result}
+    if not reads or ctx.runs is Runs.REPEATEDLY:
+        return list(dict.fromkeys(group_of(update.request) for update in of_type(equations, Update) if reads))
+    observed, pending, body = {}, {}, 0
+    for equation in equations:
+        if equation.body != body or isinstance(equation.request, Set):
+            pending, body = {}, equation.body
+        if isinstance(equation.request, Update):
+            pending[group_of(equation.request)] = None
+        elif id(equation) in reads:
+            observed |= pending
+    return list(observed)
 
-    def write(self, value: Values) -> None:
-        self.value, self.sums = value, {}
 
-    def add(self, shared: Shared, deltas: Values) -> None:
-        old = self.sums.get(shared)
-        self.sums[shared] = deltas if old is None else [a + b for a, b in zip(old, deltas, strict=True)]
+def varying_axes(equations: Sequence[Equation]) -> frozenset[Hashable]:
+    """The mesh axes along which the slot or any operand of `equations` may differ."""
+    avals = [aval for equation in equations for aval in (*equation.request.type.avals, *equation.avals)]  # type: ignore
+    return frozenset().union(*map(compat.varying_axes, avals))
 
 
 class SlotRule(DischargeRule):
-    """A slot that is only read is an input, and one that is written a carry. Additions leave as their sum."""
+    """A slot that is only read is an input, and one that is written a carry.
+
+    With `accumulates`, updates leave as their total, which lanes outside can go on combining. With `in_place`, they
+    are applied to the carried value, which is only right if there are no lanes outside. With both, either may be used.
+    """
 
     request: SlotRequest
 
-    def __init__(self, equations: Sequence[Equation], ctx: DischargeContext) -> None:
+    def __init__(
+        self, equations: Sequence[Equation], ctx: DischargeContext, *, accumulates: bool = True, in_place: bool = False
+    ) -> None:
         super().__init__(equations, ctx)
-        self.reads = [equation for equation in equations if isinstance(equation.request, Get)]
-        self.writes = [equation for equation in equations if isinstance(equation.request, Set)]
-        self.adds = {
-            equation.request.shared: equation for equation in reversed(equations) if isinstance(equation.request, Add)
-        }
-        self.observed = self._observed_additions() if self.reads and self.adds else []
+        self.accumulates, self.in_place = accumulates, in_place
+        self.reads, self.writes, updates = (of_type(equations, kind) for kind in (Get, Set, Update))
+        #: The first update of each group.
+        self.updates = {group_of(equation.request): equation for equation in reversed(updates)}
+        self.observed = [] if not updates else observed_updates(equations, ctx) if accumulates else list(self.updates)
+        self.changes_value = bool(self.writes) or in_place
         starts_with_write = bool(self.writes) and equations[0] is self.writes[0] and ctx.runs is Runs.ONCE
-        self.needs_value = bool(self.reads or self.writes) and not starts_with_write
-
-    def _observed_additions(self) -> list[Shared]:
-        """The `shared` settings of the additions that a read in the body can come after."""
-        if self.ctx.runs is Runs.REPEATEDLY:
-            return list(self.adds)
-        observed, pending, body = {}, {}, 0
-        for equation in self.equations:
-            if equation.body != body or isinstance(equation.request, Set):
-                pending, body = {}, equation.body
-            if isinstance(equation.request, Add):
-                pending[equation.request.shared] = None
-            elif isinstance(equation.request, Get):
-                observed |= pending
-        return list(observed)
+        self.needs_value = (bool(self.reads) or self.changes_value) and not starts_with_write
 
     def initial(self) -> Values:
-        wanted = any(isinstance(equation.request, Get) and not equation.request.is_implicit for equation in self.reads)
-        return self.perform((self.reads or self.writes)[0], Get(self.request.address, self.request.type, not wanted))
+        is_implicit = all(read.request.is_implicit for read in self.reads)
+        starts_result = self.accumulates and not self.writes and all(read.request.starts_result for read in self.reads)
+        read = Get(self.request.address, self.request.type, is_implicit, starts_result)
+        return self.perform((self.reads or self.equations)[0], read)
 
     def enter(self) -> tuple[Any, Any]:
         value = list(self.initial()) if self.needs_value else None
         if self.ctx.once:
             return value, None
-        return (None, self.packed(Cell(value, {}))) if self.writes else (value, self.packed(Cell(None, {})))
+        return None if self.changes_value else value, self.packed(value, {})
 
-    def packed(self, cell: Cell) -> Any:
-        """The value and sums that leave a body. They have the same types whichever requests the body has made."""
-        sums = [
-            list(cell.sums.get(shared) or map(compat.zeros, self.request.type.of_sums().here())) for shared in self.adds
+    def packed(self, value: Values | None, totals: dict[Group, Values]) -> Any:
+        """The value and totals that leave a body. They have the same types whichever requests the body has made."""
+        updates = [(group, equation.request) for group, equation in self.updates.items() if self.accumulates]
+        filled = [
+            list(totals.get(group) or map(first.neutral, first.operand_type().here())) for group, first in updates
         ]
-        value = list(cell.value) if self.writes and cell.value is not None else None
+        value = list(value) if self.changes_value and value is not None else None
         if self.ctx.once:
-            return value, sums
-        return traces.vary(value, self.axes_of(self.writes)), traces.vary(sums, self.axes_of_sums())
-
-    def axes_of(self, equations: Sequence[Equation]) -> frozenset[Hashable]:
-        avals = [*self.request.type.avals, *(aval for equation in equations for aval in equation.avals)]
-        return frozenset().union(*map(compat.varying_axes, avals))
-
-    def axes_of_sums(self) -> frozenset[Hashable]:
-        return self.ctx.diverges | self.axes_of(
-            [equation for equation in self.equations if isinstance(equation.request, Add)]
+            return value, filled
+        of_updates = self.ctx.diverges | varying_axes(of_type(self.equations, Update))
+        return traces.vary(value, varying_axes(self.writes) | (of_updates if self.in_place else set())), traces.vary(
+            filled, of_updates
         )
 
     def start_run(self, given: Any, carry: Any, body: int) -> BodyRun:
         if self.ctx.once:
-            return _SlotRun(self, Cell(given, {}))
-        return _SlotRun(self, Cell(carry[0] if self.writes else given, dict(zip(self.adds, carry[1], strict=True))))
+            return _SlotRun(self, given, {})
+        return _SlotRun(
+            self, carry[0] if self.changes_value else given, dict(zip(self.updates, carry[1], strict=False))
+        )
 
     def leave(self, carry: Any, output: Any) -> None:
-        value, sums = output if self.ctx.once else carry
+        value, totals = output if self.ctx.once else carry
         address, kind = self.request.address, self.request.type
-        if any(
-            [leaf.shape for leaf in leaves] != [aval.shape for aval in kind.avals]
-            for leaves in filter(None, [value, *sums])
-        ):
+        shapes = [aval.shape for aval in kind.avals]
+        if any([leaf.shape for leaf in leaves] != shapes for leaves in filter(None, [value, *totals])):
             # A custom rule had an effect that its function lacks: JAX has batched its result without checking.
             raise only_in_rule(self.request)
-        for shared in self.observed:
-            self.perform(self.reads[-1], ReadsOwnSum(address, kind, shared))
-        if self.writes:
-            self.write(sharded_like(traces.vary(value, self.ctx.diverges), kind))
-        for equation, deltas in zip(self.adds.values(), sums, strict=True):
-            self.perform(equation, equation.request, *deltas)
+        for group in self.observed:
+            self.perform((self.reads or [self.updates[group]])[-1], NoOtherLanes(address, kind, group[1]))
+        if self.changes_value:
+            value = sharded_like(traces.vary(value, self.ctx.diverges), kind)
+        has_result = self.in_place and self.accumulates
+        if self.changes_value and not has_result:
+            self.write(value)
+        for equation, total in zip(self.updates.values(), totals, strict=False):
+            update = dataclasses.replace(equation.request, windows=None, has_result=has_result)
+            self.perform(equation, update, *total, *(value if has_result else ()))
 
     def write(self, value: Values) -> None:
         alike = len({type(equation.request) for equation in self.writes}) == 1
         request = self.writes[0].request if alike else Set(self.request.address, self.request.type)
-        self.perform(self.writes[0], request, *value)
+        self.perform((self.writes or self.equations)[0], request, *value)
 
     def conflicts(self, request: Request) -> bool:
-        commutes = isinstance(request, Add) and not (self.reads or self.writes)
-        return not commutes and super().conflicts(request)
+        return (self.in_place or not commutes_with(request, self.equations)) and super().conflicts(request)
+
+
+def commutes_with(request: Request, equations: Sequence[Equation]) -> bool:
+    return isinstance(request, Update) and request.commutes and all(type(e.request) is type(request) for e in equations)
 
 
 class _SlotRun(BodyRun):
     """Answers a body's requests from a cell."""
 
-    def __init__(self, rule: SlotRule, cell: Cell) -> None:
-        self.rule, self.cell = rule, cell
+    def __init__(self, rule: SlotRule, value: Values | None, totals: dict[Group, Values]) -> None:
+        self.rule, self.cell = rule, Cell(value, {} if rule.in_place else totals)
+        #: Where the totals are. If the value is updated in place too, a read must not count them again.
+        self.accumulator = Cell(None, totals) if rule.in_place else self.cell
 
     def may_read(self) -> bool:
-        """A derivative rule must not see additions where its function does not."""
-        return self.rule.ctx.runs is not Runs.OR_RULE or set(self.cell.sums) <= set(self.rule.observed)
+        """A derivative rule must not see updates where its function does not."""
+        return self.rule.ctx.runs is not Runs.OR_RULE or set(self.cell.totals) <= set(self.rule.observed)
 
     def answer(self, request: Request, args: Values) -> Values:
         rule, cell = self.rule, self.cell
-        if isinstance(request, Get) and cell.value is not None and self.may_read():
+        if isinstance(request, Get) and cell.value is not None and (request.starts_result or self.may_read()):
             values = cell.read()
             pairs = zip(values, request.type.avals, strict=True)
-            if any(compat.varying_axes(jax.typeof(value)) - compat.varying_axes(aval) for value, aval in pairs):
+            differs = any(compat.varying_axes(jax.typeof(value)) - compat.varying_axes(aval) for value, aval in pairs)
+            if differs and not request.starts_result:
                 raise request.differs()
             return values
         if isinstance(request, Set) and rule.writes:
             cell.write(sharded_like(args, request.type))
-        elif isinstance(request, Add) and request.shared in rule.adds:
-            cell.add(request.shared, sharded_like(args, request.type))
+        elif isinstance(request, Update) and group_of(request) in rule.updates:
+            if rule.in_place:
+                cell.update(request, args)
+            if rule.accumulates:
+                self.accumulator.accumulate(request, args)
         else:
             raise only_in_rule(request)
         return ()
 
     def close(self) -> tuple[Any, Any]:
-        packed = self.rule.packed(self.cell)
+        packed = self.rule.packed(self.cell.read() if self.rule.in_place else self.cell.value, self.accumulator.totals)
         return (None, packed) if self.rule.ctx.once else (packed, None)
-
-
-discharge_rules.register(SlotRequest, SlotRule)
-discharge_rules.register(ReadsOwnSum, AssertionRule)

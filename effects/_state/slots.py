@@ -11,12 +11,10 @@ from _jax_effects.core import context
 from _jax_effects.core.context import token_of
 from _jax_effects.core.errors import EffectError, refusal
 from effects._names.patterns import Pattern, matches
-from effects._names.scopes import PARAMS, NameRoot, relative_to
+from effects._names.scopes import PARAMS, NameRoot, is_stream, relative_to
 from effects._values.value_types import SlotType, not_arrays, type_of
 
 from .read_copies import ReadCopies
-
-RNG = "rng"
 
 
 class Options(NamedTuple):
@@ -74,6 +72,6 @@ class SlotTable(NameRoot):
     def missing(self, slot: str) -> EffectError:
         nearest = difflib.get_close_matches(slot, self.types, n=1, cutoff=0)
         hint = f"The nearest name is '{nearest[0]}'." if nearest else "The state is empty."
-        if slot == RNG:
+        if is_stream(slot):
             hint = "Random keys are drawn from it: add it as jax.random.key(seed)."
         return refusal(f"The state has no slot '{slot}'. {hint} Calling a function creates no slots; its .init does.")

@@ -2,16 +2,16 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+import itertools
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
 from _jax_effects import compat
-from _jax_effects.compat import Values
+from _jax_effects.compat import Aval, Values
 from _jax_effects.constructs.scan import PerStepHandler
 from _jax_effects.core import context, traces
 from _jax_effects.core.errors import refusal
@@ -21,7 +21,9 @@ from effects._names.patterns import check_pattern
 
 from .declarations import Declare, Initializer
 from .locating import ROOTED, StackedCall
-from .slot_requests import Add, Get, ReadsOwnSum, Set, SlotRequest
+from .rows import whole_leaf
+from .slot_requests import Get, NoOtherLanes, SlotRequest
+from .updates import SetAt, Update
 
 P = ParamSpec("P")
 
@@ -36,6 +38,59 @@ def _checked(state_axes: Any) -> tuple[tuple[Any, int | None], ...]:
     ):
         raise refusal(f"state_axes must map patterns to an axis, or to None for shared slots. Got {state_axes!r}.")
     return tuple((check_pattern(pattern), axis) for pattern, axis in state_axes.items())
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class StepNumber(Request, name="step_number"):
+    """Asks an `fx.scan` which step this is."""
+
+    is_read = True
+    handled_by = "scan"
+
+    def results(self) -> Sequence[Aval]:
+        return [compat.scalar_type(np.int32, frozenset())]
+
+
+class _Stack(StackedCall):
+    """A call that also serves backward rules. They run after it has returned, so they index the stacked slots."""
+
+    def position(self, answers: Mapping[Any, Any]) -> Any:
+        """In a backward rule: the number of its lane or step, or None if that is unknown."""
+        raise NotImplementedError
+
+    def around_backward(self, rule: Callable[..., T], answers: Mapping[Any, Any]) -> Callable[..., T]:
+        still_open = (item for item in context.items() if isinstance(item, StackedCall) and item.number == self.number)
+        if any(item.cache_key("") == self.cache_key("") for item in still_open):
+            return rule
+        return functools.partial(_AtPosition(self, functools.partial(self.position, answers)).run, rule)
+
+
+class _Steps(_Stack):
+    def needed_by_backward(self) -> Sequence[Request]:
+        return [StepNumber(Address(_Steps, "step", ((self.number, 0),)))]
+
+    def position(self, answers: Mapping[Any, Any]) -> Any:
+        return answers.get(self.needed_by_backward()[0].address, [None])[0]
+
+
+class _Lanes(_Stack):
+    def __init__(self, state_axes: Any, lanes: VmapLanes) -> None:
+        super().__init__(state_axes, lanes.size, "lane")
+        self.axis_name = lanes.name
+
+    def cache_key(self, path: str) -> Hashable:
+        return super().cache_key(path), self.axis_name
+
+    def position(self, answers: Mapping[Any, Any]) -> Any:
+        # JAX runs the backward rule under a vmap of the same name.
+        batching = (trace for trace in traces.chain(compat.current_trace()) if isinstance(trace, compat.BatchTrace))
+        found = [trace for trace in batching if VmapLanes(trace).name == self.axis_name]
+        return _lane_number(found[0]) if len(found) == 1 else None
+
+
+def _lane_number(trace: compat.Trace) -> Any:
+    with compat.under_trace(compat.parent(trace)), compat.outside_lanes(trace):
+        return VmapLanes(trace).numbered(np.int32(0))
 
 
 class _Unstacking(Handler):
@@ -57,9 +112,11 @@ class _Unstacking(Handler):
         return stacked
 
     def answer(self, request: Request, args: Values) -> Values:
-        if not (isinstance(request, SlotRequest) and self.owns(request.address)):
+        if not (isinstance(request, SlotRequest | StepNumber) and self.owns(request.address)):
             return perform(request, *args)
-        if isinstance(request, ReadsOwnSum):
+        if isinstance(request, StepNumber):
+            return [self.position(request)]
+        if isinstance(request, NoOtherLanes):
             return self.outside(lambda: perform(self.whole(request)[0]))
         whole, axis = self.whole(request)
         return self.answer_stacked(whole, [axis % aval.ndim for aval in whole.type.avals], args)
@@ -70,6 +127,10 @@ class _Unstacking(Handler):
         address = dataclasses.replace(request.address, stacks=tuple(outer))
         stacked = self.stack.stacked(request.type, axis, address.name)
         return dataclasses.replace(request, address=address, type=stacked), axis
+
+    def position(self, request: Request) -> Any:
+        """The number of the lane or step that makes `request`."""
+        raise NotImplementedError
 
     def outside(self, fun: Callable[[], T]) -> T:
         """Calls `fun` where the whole slot is visible."""
@@ -82,11 +143,16 @@ class _Unstacking(Handler):
 class _PerLane(_Unstacking):
     """The handler of `fx.vmap`."""
 
+    def position(self, request: Request) -> Any:
+        return _lane_number(self.trace)
+
     def outside(self, fun: Callable[[], T]) -> T:
         with compat.under_trace(compat.parent(self.trace)), compat.outside_lanes(self.trace):
             return fun()
 
     def answer_stacked(self, whole: SlotRequest, axes: list[int], args: Values) -> Values:
+        if isinstance(whole, Update) and whole.windows is not None:
+            whole, args = _in_stack(whole, axes, args, self.position(whole))
         return self.outside(functools.partial(self._for_all_lanes, whole, axes, args))
 
     def _for_all_lanes(self, whole: SlotRequest, axes: list[int], args: Values) -> Values:
@@ -94,10 +160,24 @@ class _PerLane(_Unstacking):
         if isinstance(whole, Declare):
             initializer = _stacked_initializer(whole.initializer, self.stack.size, axes)
             return perform(dataclasses.replace(whole, initializer=initializer), *map(lanes.gather, args))
-        if isinstance(whole, Add):
+        if isinstance(whole, Update) and whole.windows is not None:
+            whole, args = whole.merged(list(map(lanes.gather, args)), disjoint=True)
+            return perform(whole.beyond(lanes), *args)
+        if isinstance(whole, Update):
             whole = whole.beyond(lanes)
-        results = perform(whole, *map(lanes.gather, args, axes))
+        results = perform(whole, *map(lanes.gather, args, itertools.cycle(axes)))
         return list(map(lanes.scatter, results, axes))
+
+
+def _in_stack(whole: Update, axes: list[int], args: Values, position: Any) -> tuple[Update, Values]:
+    """An update of one lane's or step's part, as rows of the stacked slot."""
+    rows = map(whole_leaf, args[: len(axes)]) if whole.windows is None else whole.rows(args)
+    return whole.of_rows(
+        [
+            leaf.in_stack(aval.shape, axis, position)
+            for leaf, aval, axis in zip(rows, whole.type.avals, axes, strict=True)
+        ]
+    )
 
 
 def _stacked_initializer(initializer: Initializer, size: int, axes: list[int]) -> Initializer:
@@ -137,35 +217,55 @@ def vmap(
 
     @traces.wraps(f)
     def lane(*args: P.args, **kwargs: P.kwargs) -> T:
-        stack = StackedCall(rules, VmapLanes(compat.current_trace()).size, "lane")
+        stack = _Lanes(rules, VmapLanes(compat.current_trace()))
         return context.current().within(stack).run(_PerLane(stack).run, f, *args, **kwargs)
 
-    return jax.vmap(lane, in_axes, out_axes, **options)
+    @traces.wraps(f)
+    def mapped(*args: P.args, **kwargs: P.kwargs) -> T:
+        # A backward rule finds its lane by the name of the axis.
+        name = f"<fx.vmap {sum(isinstance(item, StackedCall) for item in context.items())}>"
+        return jax.vmap(lane, in_axes, out_axes, name, **options)(*args, **kwargs)
+
+    axis_name = options.pop("axis_name", None)
+    return mapped if axis_name is None else jax.vmap(lane, in_axes, out_axes, axis_name, **options)
 
 
-class _PerStep(_Unstacking, PerStepHandler):
+class _AtPosition(_Unstacking):
+    """Indexes the stacked slots itself, for code that runs for one step or lane outside its loop or `vmap`."""
+
+    def __init__(self, stack: StackedCall, position: Callable[[], Any]) -> None:
+        super().__init__(stack)
+        self._position = position
+
+    def position(self, request: Request) -> Any:
+        if (position := self._position()) is None:
+            raise refusal(
+                f"A backward rule uses the stacked slot {request}, but cannot tell which {self.stack.unit} it is for. "
+                "That happens if its function is called inside another rule, or if two vmaps have one axis_name."
+            )
+        return position
+
+    def answer_stacked(self, whole: SlotRequest, axes: list[int], args: Values) -> Values:
+        if isinstance(whole, Get):
+            pairs = zip(perform(whole), axes, strict=True)
+            return [lax.dynamic_index_in_dim(leaf, self.position(whole), axis, keepdims=False) for leaf, axis in pairs]
+        if isinstance(whole, Declare):
+            initializer = _stacked_initializer(whole.initializer, self.stack.size, axes)
+            for_each = (lax.broadcast(arg, (self.stack.size,)) for arg in args)
+            return perform(dataclasses.replace(whole, initializer=initializer), *for_each)
+        update = whole if isinstance(whole, Update) else SetAt(whole.address, whole.type, frozenset())
+        update, args = _in_stack(update, axes, args, self.position(whole))
+        return perform(update, *args)
+
+
+class _PerStep(_AtPosition, PerStepHandler):
     """The handler of `fx.scan`. The rule for `scan` does its work, except under `disable_jit`, when it indexes each
     step itself.
     """
 
-    #: The step that is running, when `disable_jit` has made the scan a Python loop.
-    step = 0
-
     def over_steps(self, fun: Callable[..., T], *args: Any) -> T:
         one_step = functools.partial(_PerLane(self.stack, self.reached).run, fun)
         return jax.vmap(one_step, axis_size=self.stack.size)(*args)
-
-    def answer_stacked(self, whole: SlotRequest, axes: list[int], args: Values) -> Values:
-        rows = [(slice(None),) * axis + (self.step,) for axis in axes]
-        if isinstance(whole, Add):
-            stacked = map(compat.zeros, whole.type.of_sums().here())
-        else:
-            stacked = perform(Get(whole.address, whole.type, isinstance(whole, Set)))
-        if isinstance(whole, Get):
-            return [value[row] for value, row in zip(stacked, rows, strict=True)]
-        return perform(
-            whole, *(jnp.asarray(old).at[row].set(new) for old, row, new in zip(stacked, rows, args, strict=True))
-        )
 
 
 def scan(
@@ -206,13 +306,14 @@ def scan(
     lengths = [np.shape(leaf)[0] for leaf in jax.tree.leaves(xs) if np.ndim(leaf)]
     if length is None and not lengths:
         raise refusal("fx.scan needs length=, or xs with a leading axis, to know how many steps there are.")
-    stack = StackedCall(_checked(state_axes), lengths[0] if length is None else length, "step")
-    handler, body = _PerStep(stack), f
-    if compat.jit_is_disabled():
+    stack = _Steps(_checked(state_axes), lengths[0] if length is None else length, "step")
+    step, body = [0], f
+    if compat.jit_is_disabled():  # JAX makes a Python loop, so the rule for `scan` never sees it
         steps = iter(range(stack.size)[:: -1 if reverse else 1])
 
         def body(carry: Any, x: Any, /) -> tuple[Any, Any]:
-            handler.step = next(steps)
+            step[0] = next(steps)
             return f(carry, x)
 
+    handler = _PerStep(stack, lambda: np.int32(step[0]))
     return context.current().within(stack).run(handler.run, lax.scan, body, init, xs, length, reverse, unroll)

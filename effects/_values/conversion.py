@@ -41,7 +41,7 @@ def _promotes(source: Any, target: Any) -> bool:
             return False
 
 
-def _converted(leaf: Any, aval: Aval, dtype: Any, name: object, adding: bool) -> Any:
+def _converted(leaf: Any, aval: Aval, dtype: Any, name: object, combines: bool) -> Any:
     """`leaf` as a strong array of `dtype`, or None if a slot of type `aval` cannot take it."""
     if type(leaf) in _NUMBERS:
         shape, source, weak = (), np.dtype(type(leaf)), True
@@ -50,10 +50,10 @@ def _converted(leaf: Any, aval: Aval, dtype: Any, name: object, adding: bool) ->
     else:
         own = jax.typeof(leaf)
         shape, source, weak = own.shape, own.dtype, own.weak_type
-    if shape != aval.shape and not (adding and shape == ()):
+    if shape != aval.shape and not (combines and shape == ()):
         return None
     if source != aval.dtype and not (
-        0 <= _kind(source) <= _kind(aval.dtype) if weak else adding and _promotes(source, aval.dtype)
+        0 <= _kind(source) <= _kind(aval.dtype) if weak else combines and _promotes(source, aval.dtype)
     ):
         return None
     if is_traced(leaf):
@@ -70,17 +70,22 @@ def _converted(leaf: Any, aval: Aval, dtype: Any, name: object, adding: bool) ->
     return leaf if shape == aval.shape else jnp.broadcast_to(leaf, aval.shape)
 
 
-def as_leaves(value: Any, wanted: SlotType, name: object, *, adding: bool = False) -> list[Any]:
-    """The leaves of `value` in the slot's dtypes, or in those of its sums."""
-    if isinstance(value, jax.Array) and wanted.tree == LEAF and jax.typeof(value) == wanted.avals[0] and not adding:
+def as_leaves(value: Any, wanted: SlotType, name: object, *, combined_as: SlotType | None = None) -> list[Any]:
+    """The leaves of `value` in the slot's dtypes.
+
+    A value that is to be combined with the slot gets the dtypes of `combined_as`. It may also be a scalar, or of a
+    narrower dtype than the slot's.
+    """
+    combines = combined_as is not None
+    if isinstance(value, jax.Array) and wanted.tree == LEAF and jax.typeof(value) == wanted.avals[0] and not combines:
         return [value]
     leaves, tree = jax.tree.flatten(value)
     if not all(type(leaf) in _NUMBERS or isinstance(leaf, jax.Array) for leaf in leaves):
         checked_type_of([leaf for leaf in leaves if type(leaf) not in _NUMBERS], name)
     if tree == wanted.tree:
-        targets = wanted.of_sums().avals if adding else wanted.avals
+        targets = (combined_as or wanted).avals
         rows = zip(leaves, wanted.avals, targets, strict=True)
-        converted = [_converted(leaf, aval, target.dtype, name, adding) for leaf, aval, target in rows]
+        converted = [_converted(leaf, aval, target.dtype, name, combines) for leaf, aval, target in rows]
         if all(leaf is not None for leaf in converted):
             return converted
     raise refusal(

@@ -197,13 +197,14 @@ def _train(
     return y, running(mean, batch_mean), running(var, batch_var)
 
 
-def dropout(x: Any, rate: Any, *, training: bool) -> Any:
+def dropout(x: Any, rate: Any, *, training: bool, stream: str | None = None) -> Any:
     """Zeroes elements at random, and scales up the rest to keep their mean.
 
     Args:
         x: The input.
         rate: The probability that an element is zeroed.
         training: If False, gives `x` and draws no key.
+        stream: The stream to draw from, as for `next_key`.
 
     Returns:
         An array like `x`. The mask differs at each call, loop step, lane and shard.
@@ -222,7 +223,7 @@ def dropout(x: Any, rate: Any, *, training: bool) -> Any:
         raise refusal(f"The rate of 'dropout' must be between 0 and 1. Got {rate}.")
     if not _is_training(training, "dropout") or (is_number and rate == 0):
         return x
-    return _dropout(next_key(), x, rate)
+    return _dropout(next_key(stream=stream), x, rate)
 
 
 @jax.jit

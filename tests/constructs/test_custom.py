@@ -113,7 +113,7 @@ def test_a_backward_rule_sees_the_forward_value_of_what_was_read_and_else_the_pr
 @pytest.mark.parametrize(
     "f, words",
     [
-        (tap(tick), ["'n'", "backward", "add_state"]),
+        (with_backward(lambda x: tick(x), lambda g: (put("n", 0), g)[1]), ["'n'", "backward", "add_state"]),
         (tap(lambda _: draw()), ["'rng'", "residual"]),
         (with_backward(lambda x: tick(x), lambda g: g * get("n").astype(F)), ["'n'", "residual"]),
     ],

@@ -16,6 +16,7 @@ import effects as fx
 from tests.helpers import F, add, assert_same, get, make_mesh, put, tick
 
 STATE = {"n": np.int32(0), "weight": F(0.7), "kept": F(0.1), "average": F(0.2), "total": F(0), "lanes": np.int32(0)}
+STATE |= {"high": F(-9), "low": np.ones(3, "f4"), "rows": np.zeros(3, "f4"), "cells": np.zeros(3, "f4")}
 FACTORS = np.array([1.0, -0.6], "f4")
 
 
@@ -27,7 +28,35 @@ def total(x, axes):
     return functools.reduce(lax.psum, axes, x)
 
 
+def place(x):
+    return (x > 0).astype("int32")
+
+
+def update_from_lanes(x, axes):
+    fx.max_state("high", x)
+    fx.min_state("low", x, at=place(x))
+    add("rows", x, at=place(x))
+    return x
+
+
+def updated_from_lanes(state, x, axes):
+    xs = functools.reduce(lambda x, axis: lax.all_gather(x, axis), axes[::-1], lax.stop_gradient(x)).ravel()
+    # A mean of equal values tells vmap that they are equal.
+    new = {
+        "high": jnp.maximum(state["high"], xs.max()),
+        "low": jnp.asarray(state["low"]).at[place(xs)].min(xs),
+        "rows": jnp.asarray(state["rows"]).at[place(xs)].add(xs),
+    }
+    return x, state | mean(new, axes)
+
+
 PROGRAMS = {
+    "max, min and add at an index": (update_from_lanes, updated_from_lanes),
+    # From lanes, a loop would refuse it. The generated programs cover that.
+    "set at an index": (
+        lambda x, axes: (None if axes else put("cells", x, at=-1), x)[1],
+        lambda s, x, axes: (x, s if axes else s | {"cells": jnp.asarray(s["cells"]).at[-1].set(x)}),
+    ),
     "count": (lambda x, axes: tick(x), lambda s, x, axes: (x, s | {"n": s["n"] + 1})),
     "read": (lambda x, axes: jnp.sin(x * get("weight")), lambda s, x, axes: (jnp.sin(x * s["weight"]), s)),
     "write, then read": (

@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 import effects as fx
-from tests.helpers import XS, F, add, assert_same, draw, equations, get, put, refused, scanned, seeded, tap, tick
+from tests.helpers import XS, F, add, assert_same, draw, equations, get, put, refused, scanned, seeded, tick
 
 AXES = {"params/w": -1, "last": 0, "sum": 0, "n": None}
 
@@ -116,7 +116,6 @@ def in_steps(f, axes):
         (lambda x: get("v"), {"*": 1}, ["'v'", "axis 1"]),
         (lambda x: get("v") + get("/v")[0], {"*": 0}, ["'v'", "both"]),
         (lambda x: x, {"*": "rows"}, ["state_axes"]),
-        (tap(lambda g: add("v", g)), {"*": 0}, ["'v'", "backward", "stacked"]),
     ],
 )
 def test_refusals(mapped, f, axes, words):

@@ -11,7 +11,7 @@ import dataclasses
 import threading
 import types
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -44,6 +44,14 @@ class ContextItem:
     def lives_with(self) -> Sequence[Any]:
         """Objects that this item's key refers to. When one is freed, the traces made under the key are dropped."""
         return ()
+
+    def needed_by_backward(self) -> Sequence[Any]:
+        """The reads that a `custom_vjp` function has to make under this item, in case its backward rule needs them."""
+        return ()
+
+    def around_backward(self, rule: Callable[..., T], answers: Mapping[Any, Any]) -> Callable[..., T]:
+        """Wraps a backward rule whose forward pass ran under this item, and got `answers` to its reads."""
+        return rule
 
     def see_trace(self, jaxpr: compat.Jaxpr) -> None:
         """Is given each jaxpr that is traced under this item but not run, as by `eval_shape` or `make_jaxpr`."""

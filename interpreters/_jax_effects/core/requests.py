@@ -111,8 +111,8 @@ class Request:
     def map_written(self, mark: Callable[[Any], Any]) -> None:
         """Passes the value that this request has changed through `mark`, an identity with a special derivative."""
 
-    def check_backward(self) -> None:
-        """Raises if a backward rule may not make this request."""
+    def check_backward(self, *, touched: bool) -> None:
+        """Raises if a backward rule may not make this request. `touched` says if its forward pass used the address."""
 
     def staged(self, trace: Trace, args: Values) -> Values:
         """Appends this request to the jaxpr that `trace` is building.

@@ -11,6 +11,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from _jax_effects import compat
 from _jax_effects.caching.sharing import context_free
+from _jax_effects.compat import Values
 from _jax_effects.core.errors import refusal
 
 
@@ -41,7 +42,7 @@ def _forbid_jvp(names: str, primals: Any, tangents: Any) -> tuple[Any, Any]:
     out = _forbid(names, value, sources)
     if not live:
         return out, dot
-    return out, _unknown_tangent_p.bind(*live, aval=jax.typeof(out).to_tangent_aval(), names=names)
+    return out, unknown_tangent(live, jax.typeof(out), _in_custom_function(names))
 
 
 _forbid.defjvp(_forbid_jvp, symbolic_zeros=True)
@@ -75,8 +76,8 @@ def _hide_jvp(primals: Any, tangents: Any) -> tuple[Any, Any]:
 _hide.defjvp(_hide_jvp, symbolic_zeros=True)
 
 
-def _refuse(*_: Any, names: str, **__: Any) -> Any:
-    raise refusal(
+def _in_custom_function(names: str) -> str:
+    return (
         f"A derivative would have to pass through {names} inside a custom_jvp or custom_vjp function, whose rule "
         "knows nothing of it. Read the slot outside the function and pass it in (to a solver, among its args), or "
         "return the value and write it outside. If no derivative is wanted, apply jax.lax.stop_gradient to what "
@@ -84,8 +85,17 @@ def _refuse(*_: Any, names: str, **__: Any) -> Any:
     )
 
 
-def _transpose(cotangent: Any, *operands: Any, names: str, aval: compat.Aval) -> list[None]:
-    return [None] * len(operands) if type(cotangent) is compat.Zero else _refuse(names=names)
+def unknown_tangent(sources: Values, primal: compat.Aval, message: str) -> Any:
+    """A tangent that depends on the tangents `sources`, and that is refused with `message` if it is ever computed."""
+    return _unknown_tangent_p.bind(*sources, aval=primal.to_tangent_aval(), message=message)
+
+
+def _refuse(*_: Any, message: str, **__: Any) -> Any:
+    raise refusal(message)
+
+
+def _transpose(cotangent: Any, *operands: Any, message: str, aval: compat.Aval) -> list[None]:
+    return [None] * len(operands) if type(cotangent) is compat.Zero else _refuse(message=message)
 
 
 def _batch(axis: Any, operands: Any, dims: Any, **params: Any) -> tuple[Any, None]:
@@ -95,7 +105,7 @@ def _batch(axis: Any, operands: Any, dims: Any, **params: Any) -> tuple[Any, Non
 
 _unknown_tangent_p = compat.Primitive("unknown_tangent")
 _unknown_tangent_p.def_impl(_refuse)
-_unknown_tangent_p.def_abstract_eval(lambda *_, aval, names: aval)
+_unknown_tangent_p.def_abstract_eval(lambda *_, aval, message: aval)
 compat.register_lowering(_unknown_tangent_p, _refuse)
 compat.register_linear(_unknown_tangent_p, _transpose)
 compat.batching_rules[_unknown_tangent_p] = _batch

@@ -66,18 +66,17 @@ class Backward(Handler):
         address = request.address
         if request.is_assertion:
             return ()
-        if address.stacks:
-            raise refusal(f"A backward rule cannot use the stacked slot {request}. Pass its value as a residual.")
-        if request.is_read and address in self.changed:
+        is_users_read = request.is_read and not getattr(request, "is_implicit", False)
+        if is_users_read and address in self.changed:
             raise refusal(
                 f"A backward rule reads {request}, which its own custom_vjp function has changed, so the value "
                 "that the forward pass saw is gone. Pass that value (a random key, say) as a residual."
             )
-        if request.is_read and address in self.answers:
+        if is_users_read and address in self.answers:
             return self.answers[address]
-        request.check_backward()
+        request.check_backward(touched=address in self.changed or address in self.answers)
         if request.mutates:
-            if not all(map(request.must_be_common, self._summed_axes())):
+            if any(address.stacks or not request.must_be_common(axis) for axis in self._summed_axes()):
                 raise refusal(
                     f"A backward rule has an effect on {request} in each lane of a vmap or shard_map, but the result "
                     "of its function is the same in all lanes, so JAX hands it their summed cotangent. Call the "

@@ -8,6 +8,8 @@ from _jax_effects import compat
 from _jax_effects.caching.staleness import being_traced
 from _jax_effects.compat import Function, Values
 from _jax_effects.core import context, traces
+from _jax_effects.core.guards import Guard
+from _jax_effects.core.requests import Request, current_handler
 
 from .backward import Backward, ForwardReads
 from .forward import AtCallSite, LateRule
@@ -61,7 +63,19 @@ class CustomCall:
         restored, fun = self.for_later_rule(), _traced_later(fun)
         if not restored.handles_requests:
             return restored.run(fun, *args)
-        return restored.run(Backward(seen, cotangents).run, self._limited(fun, forward=False), *args)
+        backward = Backward(seen, cotangents)
+        rule = functools.partial(backward.run, self._limited(fun, forward=False))
+        for item in reversed(self.context.items):
+            rule = item.around_backward(rule, backward.answers)
+        return restored.run(rule, *args)
+
+    def needed_by_backward(self) -> list[Request]:
+        """What the context items want read now. In a rule or behind a guard, nothing would answer."""
+        needed = [request for item in self.context.items for request in item.needed_by_backward()]
+        handler = current_handler.value if needed else None
+        while handler is not None and not isinstance(handler, LateRule | Backward | Guard):
+            handler = handler.outer
+        return [] if handler or self.limits else needed
 
     def _limited(self, rule: Function, *, forward: bool) -> Function:
         for limits in self.limits:

@@ -42,6 +42,12 @@ def _recorded(fwd: Function, *args: Any) -> Any:
     return (pair[0], (pair[1], recorder.seen())) if isinstance(pair, tuple | list) and len(pair) == 2 else pair
 
 
+def _after_reading(reads: Sequence[requests.Request], fun: Function, *args: Any) -> Any:
+    for read in reads:
+        requests.perform(read)
+    return fun(*args)
+
+
 def call_custom_derivative(jax_call: Function, custom: Any, args: Values, kwargs: dict[str, Any]) -> Any:
     is_jvp = hasattr(custom, "jvp")
     resolved = positional(custom, args, kwargs)
@@ -58,9 +64,12 @@ def call_custom_derivative(jax_call: Function, custom: Any, args: Values, kwargs
     leaves = jax.tree.leaves(dynamic)
     handled = call.context.handles_requests
     staged = handled and _is_staged(trace, leaves)
+    needed = call.needed_by_backward() if not is_jvp and compat.is_plain_custom_function(custom) else []
     if staged:
         static = jax.tree.map(_stop_tangent, static) if any(map(is_traced, jax.tree.leaves(static))) else static
-        body, out_tree = traces.trace_call(lambda *values: custom.fun(*call.merge(static, values)), dynamic)
+        body, out_tree = traces.trace_call(
+            lambda *values: _after_reading(needed, custom.fun, *call.merge(static, values)), dynamic
+        )
         if compat.EFFECT in body.effects:
             return _call_with_effects(jax_call, custom, call, static, dynamic, body, out_tree)
 
@@ -72,7 +81,7 @@ def call_custom_derivative(jax_call: Function, custom: Any, args: Values, kwargs
     if is_jvp:
         wrapped.jvp = like(custom.jvp, functools.partial(call.run, custom.jvp))
     else:
-        wrapped.fwd = like(custom.fwd, functools.partial(call.run, _recorded, custom.fwd))
+        wrapped.fwd = like(custom.fwd, functools.partial(call.run, _recorded, _after_reading, needed, custom.fwd))
         # With `optimize_remat`, JAX stages the forward rule, whose requests could then not be made at the call. The
         # option gains nothing for a call that is not staged, so it is turned off there.
         wrapped.optimize_remat &= staged or not handled
@@ -207,19 +216,19 @@ def _define_jvp(pure: Any, custom: Any, call: CustomCall, discharge: Discharge, 
 
 
 def _define_vjp(pure: Any, custom: Any, call: CustomCall, discharge: Discharge, static: Values, rule: Function) -> None:
-    def forward(*args: Any) -> Any:
-        # The backward rule sees all that the function reads, even if the forward rule does not read it.
-        for discharge_rule in discharge.rules.values():
-            if discharge_rule.request.is_read and not any(
-                equation.request.mutates for equation in discharge_rule.equations
-            ):
-                requests.perform(discharge_rule.request)
-        return custom.fwd(*args)
+    # The backward rule sees all that the function reads, even if the forward rule does not read it.
+    reads = [
+        rule.request
+        for rule in discharge.rules.values()
+        if rule.request.is_read and not any(equation.request.mutates for equation in rule.equations)
+    ]
 
     def fwd(inputs: Any, dynamic: Values) -> Any:
         if custom.symbolic_zeros:
             inputs = jax.tree.map(lambda primal: primal.value, inputs)
-        (out, residuals), effects = rule(_recorded, inputs, forward, *call.merge(static, dynamic))
+        (out, residuals), effects = rule(
+            _recorded, inputs, _after_reading, reads, custom.fwd, *call.merge(static, dynamic)
+        )
         return (out, effects), residuals
 
     def bwd(residuals: Any, cotangents: Any) -> Any:
