@@ -2,7 +2,7 @@
 
 `log` (`calls`) makes a `Record` request (`log_requests`) whose operands are a block of `entries`. Blocks are joined as
 they leave lanes and constructs (`log_rule`), always in program order. The `collector` of the enclosing `with_logs`
-joins the last ones into its result.
+joins the last ones into its result. Nested loops reuse their buffers (`scratch`).
 """
 
 from . import log_rule as log_rule  # importing it registers the rule

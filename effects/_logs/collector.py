@@ -12,6 +12,7 @@ from . import entries
 from .bounded_log import Log
 from .entries import Entries
 from .log_requests import Logs, Record
+from .scratch import Scratch
 
 
 class Collector(Handler):
@@ -22,10 +23,13 @@ class Collector(Handler):
         self.logs: dict[str, tuple[Record, list[Entries]]] = {}
 
     def answer(self, request: Request, args: Values) -> Values:
+        if isinstance(request, Scratch):
+            return request.unanswered()
         if not isinstance(request, Record):
             return perform(request, *args)
         if request.address.owner != self.item.owner:
-            return request.unanswered()
+            return request.unanswered() if self.item.only is None else perform(request, *args)
+        request.check_axes_exist()
         first, blocks = self.logs.setdefault(request.address.name, (request, []))
         request.check_like(first)
         blocks.append(request.entries(args))
@@ -35,10 +39,9 @@ class Collector(Handler):
         return isinstance(request, Record)
 
     def result(self, name: str) -> Any:
-        (first, blocks), capacity = self.logs[name], self.item.capacity
-        block = entries.join(blocks, capacity)
-        if capacity is None:
+        first, blocks = self.logs[name]
+        block = entries.join(blocks, first.capacity)
+        if first.capacity is None:
             return jax.tree.unflatten(first.entry.tree, block.values)
-        return Log(
-            jax.tree.unflatten(first.entry.tree, entries.padded(block, capacity)), jnp.asarray(block.total()), name
-        )
+        values = jax.tree.unflatten(first.entry.tree, entries.padded(block, first.capacity))
+        return Log(values, jnp.asarray(block.total()), name)

@@ -7,18 +7,23 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from _jax_effects import compat
 from _jax_effects.compat import Values
 from _jax_effects.constructs.custom.backward import placeholder_items
 from _jax_effects.core import context
-from _jax_effects.core.errors import refusal
+from _jax_effects.core.errors import EffectError, refusal
 from _jax_effects.core.lanes import Lanes
 from _jax_effects.core.requests import Address, Request, perform
-from effects._values.placement import sharded_like
+from _jax_effects.core.shared_axes import Shared, SharedAlong
+from effects._names.patterns import Pattern, matches
+from effects._values.placement import replicated
 from effects._values.value_types import SlotType
 
 from . import entries
 from .entries import Entries
+
+#: Pairs of a pattern and the most entries to keep. The first match counts.
+Capacities = tuple[tuple[Pattern, int], ...]
+ANY_NAME = ("*",)
 
 
 class Logs(context.ContextItem):
@@ -26,45 +31,46 @@ class Logs(context.ContextItem):
 
     is_late_bound = True
 
-    def __init__(self, capacity: int | None) -> None:
-        self.capacity, self.root = capacity, context.current().path
-        self.owner = (Logs, capacity)
+    def __init__(self, capacities: Capacities = (), only: Pattern | None = None) -> None:
+        current = context.current()
+        self.capacities, self.only, self.root = capacities, only, current.path
+        self.owner = Logs, sum(isinstance(item, Logs) for item in current.items), capacities, only
 
     def cache_key(self, path: str) -> Hashable:
-        return self.owner, self.root
+        depends_on_name = self.only is not None or any(pattern != ANY_NAME for pattern, _ in self.capacities)
+        return self.owner, self.root, path if depends_on_name else None
+
+    def capacity_of(self, name: str) -> int | None:
+        return next((rows for pattern, rows in self.capacities if matches(pattern, name)), None)
 
 
-placeholder_items.append(lambda: Logs(None))
+placeholder_items.append(Logs)
 
 
 def locate_log(name: str) -> tuple[Address, int | None] | None:
-    current = context.current()
-    item = next((item for item in reversed(current.items) if isinstance(item, Logs)), None)
-    if item is None:
-        return None
+    """The address and capacity of a log, or None if nothing collects it."""
+    current, rooted = context.current(), name.startswith("/")
     path = current.path + name
-    if name.startswith("/"):
-        current.depend_on_scope_name()
-        return Address(item.owner, name[1:], path=path, spelling=name), item.capacity
-    return Address(item.owner, path.removeprefix(item.root), path=path), item.capacity
-
-
-def replicated(leaves: Values) -> list[Any]:
-    """Unshards values along Explicit axes, since blocks are sliced and joined in ways that such a sharding cannot
-    follow.
-    """
-    avals = tuple(compat.ShapedArray(leaf.shape, leaf.dtype) for leaf in leaves)
-    return sharded_like(leaves, SlotType(None, avals))
+    for item in (item for item in reversed(current.items) if isinstance(item, Logs)):
+        if rooted:
+            current.depend_on_scope_name()
+        seen_as = name[1:] if rooted else path.removeprefix(item.root)
+        if item.only is None or matches(item.only, seen_as):
+            return Address(item.owner, seen_as, path=path, spelling=name * rooted), item.capacity_of(seen_as)
+    return None
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Record(Request, name="log"):
+class Record(SharedAlong, Request, name="log"):
     """Appends a block of entries to a log."""
 
     entry: SlotType
     capacity: int | None
     #: The structure of the `Entries` whose leaves are the operands.
     block: Any
+    shared: Shared
+    #: Whether the entries come from calls that differ in `shared`, so that lanes could not tell them apart.
+    is_mixed: bool = False
 
     mutates = True
     handled_by = "with_logs"
@@ -93,9 +99,19 @@ class Record(Request, name="log"):
         found = locate_log(self.address.spelling or relative)
         return found and dataclasses.replace(self, address=found[0], capacity=found[1])
 
-    def must_be_common(self, axis: Hashable) -> bool:
-        return False
+    def differs(self) -> EffectError:
+        return refusal(
+            f"The log {self} is declared shared=, but its value or the condition that it is under differs along a "
+            "shared axis. Apply lax.pmean to the value, or drop shared= to get an entry from each lane."
+        )
 
     def batch(self, lanes: Lanes, args: Values) -> Values:
+        if self.is_mixed:
+            raise refusal(
+                f"The log {self} gets entries with and without shared= inside one jit, loop or branch that is under a "
+                "vmap or shard_map. Log them under two names."
+            )
+        if self.must_be_common(lanes.name):
+            return perform(self.beyond(lanes), *lanes.common(self, args))
         stacked = self.entries(replicated(list(map(lanes.gather, args))))
-        return self.of(entries.of_lanes(stacked, self.capacity))
+        return self.beyond(lanes).of(entries.of_lanes(stacked, self.capacity))

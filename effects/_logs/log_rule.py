@@ -1,8 +1,10 @@
 """The discharge rule for logs."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -18,16 +20,23 @@ from _jax_effects.discharge.rules import BodyRun, DischargeContext, DischargeRul
 from . import entries
 from .entries import Entries
 from .log_requests import Record
+from .scratch import borrowed, give_back
+
+# Each branch has an output for the blocks of all branches, which is too much for a large `switch`.
+_MOST_MASKED = 8
 
 
 class _LogRule(DischargeRule):
-    """A fixed number of entries leaves as an output. A number that depends on data fills a buffer."""
+    """A fixed number of rows leaves as an output, masked if some may not be entries. Otherwise they fill a buffer."""
 
     request: Record
 
     def __init__(self, equations: Sequence[Equation], ctx: DischargeContext) -> None:
         super().__init__(equations, ctx)
         self.capacity = self.request.capacity
+        requests: list[Any] = [equation.request for equation in equations]
+        if any(request.is_mixed or request.shared != self.request.shared for request in requests):
+            self.request = dataclasses.replace(self.request, shared=frozenset(), is_mixed=True)
         self.blocks: list[Entries] = []
         rows: dict[int, int] = {}
         for equation in equations:
@@ -46,27 +55,42 @@ class _LogRule(DischargeRule):
                 )
         most = self.capacity if steps is None else steps * max(rows.values())
         self.kept = entries.kept_rows(most or 0, self.capacity)
-        counted = any(block.count is not None for block in self.blocks)
-        self.buffered = not ctx.once and (not fixed or counted or self.kept != most)
+        self.is_loop, self.is_while = ctx.runs is Runs.REPEATEDLY, steps is None
+        self.buffered = not ctx.once and (steps is None or not self._fits_in_outputs(steps))
         self.axes = ctx.diverges.union(
             *(compat.varying_axes(aval) for equation in equations for aval in equation.avals)
         )
 
+    def _fits_in_outputs(self, steps: int) -> bool:
+        rows = steps * sum(block.rows for block in self.blocks)
+        is_branch = self.ctx.runs is Runs.MAYBE
+        if any(block.count is not None for block in self.blocks) or (is_branch and len(self.blocks) > _MOST_MASKED):
+            return False
+        if is_branch or any(block.mask is not None for block in self.blocks):
+            return self.blocks[0].may_stay_masked(rows, self.capacity)
+        return self.kept == rows
+
     def enter(self) -> tuple[Any, Any]:
         if not self.buffered:
             return None, None
-        spare, depth = entries.spare_rows(self.blocks, self.kept), max(block.depth for block in self.blocks)
+        spare = entries.spare_rows(self.blocks, self.kept, in_loop=self.is_loop)
+        depth = max(block.depth for block in self.blocks)
         buffer = entries.empty(self.blocks[0], self.kept + spare, 2 + depth)
+        if self.is_while:
+            buffer = borrowed(self.request.address, buffer)
         return None, traces.vary((buffer, jnp.zeros((), np.int32)), self.axes)
 
     def start_run(self, given: Any, carry: Any, body: int) -> BodyRun:
         return _LogRun(self, carry, body)
 
     def leave(self, carry: Any, output: Any) -> None:
-        if self.buffered:
+        if self.is_while:
+            block = carry[0]  # cutting off the spare rows would copy it
+            give_back(self.request.address, block)
+        elif self.buffered:
             block = carry[0].first(self.kept)
         else:
-            block = output if self.ctx.once else entries.of_steps(output, self.ctx.reverse)
+            block = entries.of_steps(output, self.ctx.reverse) if self.is_loop else output
         with compat.at_source(self.equations[0].source):
             self.request.of(block)
 
@@ -92,12 +116,25 @@ class _LogRun(BodyRun):
         if rule.ctx.runs is Runs.OR_RULE and _layout(self.blocks) != _layout(rule.blocks):
             raise only_in_rule(rule.request)
         if not rule.buffered:
-            return None, entries.join(self.blocks, rule.capacity)
+            return None, entries.join(
+                self._of_all_branches() if rule.ctx.runs is Runs.MAYBE else self.blocks, rule.capacity
+            )
         buffer, step = self.carry
         position = self.body if rule.ctx.runs is Runs.MAYBE else step
         for index, block in enumerate(self.blocks):
-            buffer = entries.append(buffer, block, rule.kept, [position, index])
+            buffer = entries.append(buffer, block, rule.kept, [position, index], in_loop=rule.is_loop)
         return traces.vary((buffer, step + 1), rule.axes), None
+
+    def _of_all_branches(self) -> list[Entries]:
+        """A masked block for each call in the `cond`. Those of the other branches have no entries."""
+        own, blocks = iter(self.blocks), []
+        for equation, like in zip(self.rule.equations, self.rule.blocks, strict=True):
+            if equation.body == self.body:
+                block = next(own)
+                blocks.append(dataclasses.replace(block, mask=block.is_entry()))
+            else:
+                blocks.append(dataclasses.replace(jax.tree.map(compat.zeros, like), mask=jnp.zeros(like.rows, bool)))
+        return traces.vary(blocks, self.rule.axes)
 
 
 def _layout(blocks: list[Entries]) -> Any:
@@ -106,4 +143,5 @@ def _layout(blocks: list[Entries]) -> Any:
         sum(block.rows for block in blocks),
         {block.width if block.time is None else None for block in blocks},
         any(block.count is not None for block in blocks),
+        any(block.mask is not None for block in blocks),
     )

@@ -71,6 +71,33 @@ class Compiler:
     def count_once_(self, x, lane, _):
         fx.add_state("k", 1000, shared=True)
 
+    def add_at_(self, x, lane, _):
+        fx.add_state("sums", jnp.sin(x) * 0.125, at=lane)  # lane 3 is out of range
+
+    def count_at_(self, x, lane, _):
+        fx.add_state("counts", 1, at=jnp.stack([lane % 2, -lane]))
+
+    def max_(self, x, lane, _):
+        fx.max_state("high", lax.stop_gradient(x))
+
+    def min_at_(self, x, lane, _):
+        fx.min_state("lows", lax.stop_gradient(x) - 1, at=lane % 2)
+
+    def add_to_lows_(self, x, lane, _):
+        fx.add_state("lows", 0.5, at=lane)
+
+    def set_at_(self, x, lane, name):
+        put("cells", jnp.sin(x), at=lane % 2 if name == "a" else lane // 2)
+
+    def read_rows_(self, x, lane, name):
+        return x * 0.6 + jnp.sin(x * get("sums" if name == "a" else "cells")[lane % 2]) * 0.5
+
+    def read_extremes_(self, x, lane, name):
+        return x * 0.6 + jnp.sin(x * (get("high") if name == "a" else get("lows")[0])) * 0.5
+
+    def log_once_(self, x, lane, name):
+        fx.log(name, get("a"), shared=True)
+
     def log_(self, x, lane, name):
         fx.log(name, x)
 

@@ -5,9 +5,12 @@ A program is a tuple of statements `(kind, *fields)`. Each maps a float `x` to a
 
 from typing import NamedTuple
 
+import numpy as np
 from hypothesis import strategies as st
 
 SCOPES = ("", "p/", "q/", "p/p/", "p/q/", "q/p/", "q/q/")
+#: The slots that are updated at an index. Short and long ones leave a loop by different rules.
+ROWS = {"sums": 3, "counts": 40, "lows": 40, "cells": 3}
 LANE_FACTORS = (1.0, -0.5)
 CUSTOM_SLOPE = 0.7  # what custom rules claim, so that a dropped rule shows
 
@@ -21,6 +24,8 @@ def initial_state():
             scope + "sum": 0.1,
             scope + "n": index,
             scope + "k": 0,
+            scope + "high": -2.0,
+            **{scope + name: np.full(ROWS[name], 0.25) for name in ROWS},
         }
     return state
 
@@ -39,10 +44,17 @@ class Where(NamedTuple):
     custom: bool = False
     checks_vma: bool = False
     equinox_while: bool = False
+    loop_in_lanes: bool = False
 
 
 def _leaves(at):
-    kinds = ["read", "add", "count", "log", "draw", "count once"]
+    kinds = ["read", "add", "count", "log", "draw", "count once", "add at", "count at", "max", "min at"]
+    if at.risky or not (at.loop_in_lanes or at.custom):
+        kinds += ["set at"]
+    if at.risky or not (at.lanes or at.custom):
+        kinds += ["read rows", "read extremes"]
+    if at.risky:
+        kinds += ["add to lows", "log once"]
     if at.per_lane_control and not at.risky:
         kinds.remove("count once")
     if at.risky or not (at.per_lane_control or at.custom):
@@ -58,7 +70,7 @@ def _leaves(at):
     if at.derivatives and at.risky:
         kinds += ["rule only"]
     if at.custom and not at.risky and at.derivatives:
-        kinds = [kind for kind in kinds if kind not in ("add", "log")]
+        kinds = [kind for kind in kinds if kind not in ("add", "log", "add at", "max", "min at")]
     return kinds
 
 
@@ -83,6 +95,8 @@ def _statement(draw, at):
     if at.depth == 0 or draw(st.integers(0, 9)) < 4:
         return draw(st.sampled_from(_leaves(at))), draw(st.sampled_from("ab"))
     kind, inner, option = draw(st.sampled_from(_blocks(at))), at._replace(depth=at.depth - 1), None
+    if at.lanes and kind.endswith(("scan", "fori", "while")):
+        inner = inner._replace(loop_in_lanes=True)
     if kind in ("scan", "fori"):
         option = draw(st.sampled_from([2, 3, 1, 0]))
     elif kind == "checkpointed scan":

@@ -1,7 +1,9 @@
-"""What a program means: a Python dict, Python lists, Python control flow and dual numbers. No JAX."""
+"""What a program means: a Python dict, NumPy arrays, Python control flow and dual numbers. No JAX."""
 
 import itertools
 import math
+
+import numpy as np
 
 from .programs import CUSTOM_SLOPE, LANE_FACTORS
 
@@ -53,7 +55,8 @@ class Reference:
     """Runs all lanes in lockstep: `xs` maps the number of each running lane to its `x`."""
 
     def __init__(self, state):
-        self.state = {name: Dual(value) for name, value in state.items()}
+        self.state = {name: Dual(value) for name, value in state.items() if not np.ndim(value)}
+        self.tables = {name: np.array(list(map(Dual, value))) for name, value in state.items() if np.ndim(value)}
         self.logs, self.draws = {}, 0
         self.ambiguous = set()  # slots that lanes wrote differently: harmless only if overwritten before any read
         self.scope, self.lanes, self.tags = "", 1, itertools.count()
@@ -104,6 +107,43 @@ class Reference:
 
     def count_once_(self, xs, _):
         self.set("k", xs, [self.get("k") + 1000])
+
+    def table(self, name):
+        return self.tables[self.scope + name]
+
+    def add_at_(self, xs, _):
+        for lane in xs.keys() & range(len(self.table("sums"))):
+            self.table("sums")[lane] += xs[lane].sin() * 0.125
+
+    def count_at_(self, xs, _):
+        np.add.at(self.table("counts"), [place for lane in xs for place in (lane % 2, -lane)], 1)
+
+    def max_(self, xs, _):
+        self.state[self.scope + "high"] = Dual(max(x.value for x in [self.get("high"), *xs.values()]))
+
+    def min_at_(self, xs, _):
+        for lane, x in xs.items():
+            self.table("lows")[lane % 2] = Dual(min(self.table("lows")[lane % 2].value, x.value - 1))
+
+    def add_to_lows_(self, xs, _):
+        np.add.at(self.table("lows"), list(xs), 0.5)
+
+    def set_at_(self, xs, name):
+        for lane, x in sorted(xs.items()):
+            self.table("cells")[lane % 2 if name == "a" else lane // 2] = x.sin()
+
+    def read_rows_(self, xs, name):
+        rows = self.table("sums" if name == "a" else "cells")
+        return {lane: x * 0.6 + (x * rows[lane % 2]).sin() * 0.5 for lane, x in xs.items()}
+
+    def read_extremes_(self, xs, name):
+        extreme = self.get("high") if name == "a" else self.table("lows")[0]
+        return {lane: x * 0.6 + (x * extreme).sin() * 0.5 for lane, x in xs.items()}
+
+    def log_once_(self, xs, name):
+        if len(xs) < self.lanes:
+            raise NoMeaning
+        self.logs.setdefault(self.scope + name, []).append(self.get("a").value)
 
     def log_(self, xs, name):
         self.logs.setdefault(self.scope + name, []).extend(x.value for x in xs.values())
@@ -168,6 +208,8 @@ class Reference:
         ys = self.run(body, {lane: x + infinitesimal(tag) for lane, x in xs.items()})
         self.levels.pop()
         self.state = {name: value.without(tag, cotangent) for name, value in self.state.items()}
+        for table in self.tables.values():
+            table[:] = [value.without(tag, cotangent) for value in table]
         self.add("seen", [y.derivative(cotangent).without(tag) for y in ys.values()])
         ys = {lane: y.without(cotangent) for lane, y in ys.items()}
         return {lane: y.without(tag) * 0.5 + y.derivative(tag).sin() * 0.5 for lane, y in ys.items()}

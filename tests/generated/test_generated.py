@@ -50,6 +50,8 @@ def check(program, compiled, risky):
     assert_allclose(y, want.value, **CLOSE)
     for name, value in reference.state.items():
         assert_allclose(state[name], value.value, err_msg=name, **(CLOSE if state[name] % 1 else {"atol": 1e-3}))
+    for name, table in reference.tables.items():
+        assert_allclose(state[name], [value.value for value in table], err_msg=name, **CLOSE)
     keys = logs.pop("keys", None)
     for name in logs.keys() | reference.logs.keys():
         entries = reference.logs.get(name, [])
