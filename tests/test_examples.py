@@ -163,6 +163,74 @@ def test_neural_ode(example):
     assert_same((value, grads), (want, slopes), rtol=1e-3, atol=1e-5)
 
 
+def test_dqn(example):
+    found, steps = example("dqn"), 60
+    assert found["returns"][:100].mean() < -25 and found["returns"][-500:].mean() > -12
+    envs, rows, moves, optimiser = (found[name] for name in ("ENVS", "ROWS", "MOVES", "optimiser"))
+    draws = lambda _: (jax.vmap(fx.next_key, axis_size=envs)(), fx.next_key())
+    keys, _ = fx.with_state(lambda: jax.lax.map(draws, jnp.arange(steps)))(found["initial"])
+
+    def q(p, x):
+        return jax.nn.relu(x @ p["params/hidden/w"] + p["params/hidden/b"]) @ p["params/q/w"] + p["params/q/b"]
+
+    def loss(p, position, action, after, arrived):
+        target = jax.lax.stop_gradient(-1 + found["DISCOUNT"] * ~arrived * q(p, after).max(1))
+        return jnp.mean((q(p, position)[jnp.arange(len(action)), action] - target) ** 2)
+
+    @jax.vmap
+    def chance(key):
+        a, b, c = jax.random.split(key, 3)
+        explores, start = jax.random.bernoulli(a, found["EXPLORATION"]), jax.random.uniform(c, (2,), minval=-1)
+        return explores, jax.random.randint(b, (), 0, 4), start
+
+    def step(carry, keys):
+        p, moments, replay, size, position, score = carry
+        explores, random_action, start = chance(keys[0])
+        action = jnp.where(explores, random_action, q(p, position).argmax(1))
+        after, score = jnp.clip(position + moves[action], -1, 1), score - 1
+        arrived = jnp.abs(after).max(1) < 0.2
+        places, size = (size + jnp.arange(envs)) % rows, size + envs
+        replay = jax.tree.map(lambda old, new: old.at[places].set(new), replay, (position, action, after, arrived))
+        batch = jax.random.randint(keys[1], (found["BATCH"],), 0, jnp.minimum(size, rows))
+        updates, moments = optimiser.update(jax.grad(loss)(p, *(column[batch] for column in replay)), moments)
+        ends = arrived | (score <= -found["HORIZON"])
+        envs_after = jnp.where(ends[:, None], start, after), jnp.where(ends, 0, score)
+        return (jax.tree.map(jnp.add, p, updates), moments, replay, size, *envs_after), (score, ends)
+
+    first = found["params"], found["initial"]["optimiser"], found["replay"], 0, jnp.ones((envs, 2)), jnp.zeros(envs)
+    (params, _, replay, *_), (scores, ends) = jax.lax.scan(step, first, keys)
+    (_, logs), state = found["run"](found["initial"], steps)
+    got = fx.split(state, "params/*")[0], state["replay"], logs["return"].trim()
+    assert_same(got, (params, replay, scores[ends]), rtol=1e-3, atol=1e-4)
+
+
+def test_fp8(example):
+    found = example("fp8")
+    assert found["losses"][-1] < found["losses"][0] / 4
+    state, x, formats = found["state"], found["x"], found["FORMATS"]
+    most, largest = {kind: float(jnp.finfo(dtype).max) for kind, dtype in formats.items()}, {}
+
+    def rounded(x, kind, layer):
+        scale, largest[kind, layer] = state[f"scale/{kind}"][layer], jnp.abs(x).max()
+        return jnp.clip(x / scale, -most[kind], most[kind]).astype(formats[kind]).astype(x.dtype) * scale
+
+    saved, slopes = [], []
+    for layer, w in enumerate(state["params/w"]):
+        inputs = rounded(x, "input", layer)
+        x = jnp.tanh(inputs @ w)
+        saved.append((layer, w, inputs, x))
+    gradient = 2 * (x - found["target"]) / x.size
+    for layer, w, inputs, outputs in reversed(saved):
+        gradient = rounded(gradient * (1 - outputs**2), "gradient", layer)
+        slopes.insert(0, inputs.T @ gradient)
+        gradient = gradient @ w.T
+    _, new = found["train"](state, 1)
+    assert_same(new["params/w"], state["params/w"] - found["RATE"] * jnp.stack(slopes), atol=1e-4)
+    for kind in formats:
+        want = jnp.stack([largest[kind, layer] for layer in range(found["LAYERS"])]) / most[kind]
+        assert_same(new[f"scale/{kind}"], want, rtol=1e-2, atol=0)
+
+
 def test_gradient_norms(example):
     found = example("gradient_norms")
     weights, activations = np.asarray(found["state"]["params/linear/w"]), [np.asarray(found["x"])]
