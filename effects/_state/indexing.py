@@ -24,10 +24,12 @@ from .rows import OUTSIDE, Rows, Window
 
 def rows_at(index: Any, leaf: Aval, value: Any, *, overwrites: bool) -> Rows:
     """The rows of `leaf.at[index]`, with `value` broadcast over them. Raises what JAX would for a bad index."""
+    if isinstance(index, list):
+        raise TypeError("A list is ambiguous. Use a tuple to index several axes, or an array for several places.")
     parts = (
         [np.asarray(part) if isinstance(part, list) else part for part in index] if type(index) is tuple else [index]
     )
-    parts, structure = jax.tree.flatten(tuple(parts), is_leaf=lambda part: isinstance(part, list))
+    parts, structure = jax.tree.flatten(tuple(parts))
     arrays = [part if _is_position(part) else None for part in parts]
     static = tuple(None if _is_position(part) else _hashable(part) for part in parts)
     # A mask decides shapes, so it has to stay concrete, and it cannot be part of a cache key.

@@ -112,6 +112,7 @@ def test_memory_does_not_grow_with_lanes(kind):
     [
         (lambda: add("t", 1, at=(0, 0)), ["at that index"]),
         (lambda: put("t", XS, at=slice(2)), ["at that index"]),
+        (lambda: add("t", 1, at=[0, 1]), ["list", "array"]),
         (lambda: add("t", 1, at="row"), ["at that index"]),
         (lambda: fx.max_state("t", {"a": 1}, at=0), []),
         (lambda: vmap(lambda x: put("t", x * XS))(XS), ["max_state", "at="]),
@@ -197,8 +198,18 @@ def test_a_stack_does_not_disturb_custom_functions_without_effects(run, standard
     outer = jax.custom_jvp(jnp.cos)
     outer.defjvp(lambda xs, dots: (inner(xs[0]), dots[0] * inner(xs[0])))
 
-    def f(x):
+    def f(x, in_opaque_body=False):
         step = lambda c: (c[0] + 1, inner(c[1]))
+        x = x[None].at[0].apply(with_backward(jnp.cos, lambda g: g))[0] if in_opaque_body else x
         return outer(eqxi.while_loop(lambda c: c[0] < 2, step, (0, x), kind="checkpointed", max_steps=4)[1])
 
     assert_same(run(grad(lambda xs: in_steps(f)(xs).sum()), {}, XS)[0], grad(lambda xs: lax.map(f, xs).sum())(XS))
+    opaque = lambda x: f(x, True)
+    assert_same([run(in_steps(opaque), {}, XS)[0], in_steps(opaque)(XS)], [lax.map(opaque, XS)] * 2)
+
+
+@pytest.mark.parametrize("backward", [lambda g: (put("w", g), g)[1], lambda g: g * get("w")])
+def test_a_summed_cotangent_cannot_be_matched_with_a_lanes_slot(backward):
+    f = in_lanes(with_backward(lambda x: x, backward), in_axes=None, axis_size=4)
+    with refused("'w'", "summed"):
+        fx.with_state(grad(lambda x: f(x) @ XS))({"w": XS}, F(1))

@@ -75,13 +75,11 @@ class Backward(Handler):
         if is_users_read and address in self.answers:
             return self.answers[address]
         request.check_backward(touched=address in self.changed or address in self.answers)
+        if address.stacks and any(True for _ in self._summed_axes()):
+            raise _summed(request)
         if request.mutates:
-            if any(address.stacks or not request.must_be_common(axis) for axis in self._summed_axes()):
-                raise refusal(
-                    f"A backward rule has an effect on {request} in each lane of a vmap or shard_map, but the result "
-                    "of its function is the same in all lanes, so JAX hands it their summed cotangent. Call the "
-                    "function outside the lanes, or count once with add_state(..., shared=True)."
-                )
+            if not all(map(request.must_be_common, self._summed_axes())):
+                raise _summed(request)
             if address in self.answers:
                 self.changed.add(address)
         return perform(without_scope(request), *args)
@@ -97,6 +95,14 @@ class Backward(Handler):
         if compat.checks_vma():
             varying = [compat.varying_axes(jax.typeof(leaf)) for leaf in self.cotangents]
             yield from set(jax.sharding.get_abstract_mesh().manual_axes).difference(*varying)
+
+
+def _summed(request: Request) -> EffectError:
+    return refusal(
+        f"A backward rule has an effect on {request} in each lane of a vmap or shard_map, but the result of its "
+        "function is the same in all lanes, so JAX hands it their summed cotangent. Call the function outside the "
+        "lanes, or count once with add_state(..., shared=True)."
+    )
 
 
 #: A late-bound effect registers here. Each entry makes a context item under which its requests are staged, so that they

@@ -70,17 +70,24 @@ class CustomCall:
         return restored.run(rule, *args)
 
     def needed_by_backward(self) -> list[Request]:
-        """What the context items want read now. In a rule or behind a guard, nothing would answer."""
+        """What the context items want read now, unless the call is somewhere that a read could not get out of."""
         needed = [request for item in self.context.items for request in item.needed_by_backward()]
-        handler = current_handler.value if needed else None
-        while handler is not None and not isinstance(handler, LateRule | Backward | Guard):
-            handler = handler.outer
-        return [] if handler or self.limits else needed
+        return needed if needed and self.context.handles_requests and not self.limits and _can_read() else []
 
     def _limited(self, rule: Function, *, forward: bool) -> Function:
         for limits in self.limits:
             rule = functools.partial(LimitedRule(limits, forward=forward).run, rule)
         return rule
+
+
+def _can_read() -> bool:
+    """False in a rule, behind a guard, and in the body of an unusual construct, such as a Pallas kernel."""
+    handler, trace = current_handler.value, compat.current_trace()
+    while handler is not None and not isinstance(handler, LateRule | Backward | Guard):
+        handler = handler.outer
+    while trace is not None and not compat.may_be_cached_elsewhere(trace):
+        trace = compat.parent(trace)
+    return handler is None and trace is None
 
 
 def _traced_later(rule: Function) -> Function:
