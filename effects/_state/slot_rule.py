@@ -78,7 +78,9 @@ class SlotRule(DischargeRule):
         value = list(self.initial()) if self.needs_value else None
         if self.ctx.once:
             return value, None
-        return None if self.changes_value else value, self.packed(value, {})
+        carried, totals = self.packed(value, {})
+        # A branch starts its own totals. JAX cannot batch a constant operand of a `cond` along an Explicit axis.
+        return None if self.changes_value else value, (carried, [] if self.ctx.runs is Runs.MAYBE else totals)
 
     def packed(self, value: Values | None, totals: dict[Group, Values]) -> Any:
         """The value and totals that leave a body. They have the same types whichever requests the body has made."""

@@ -7,7 +7,7 @@ import pytest
 from jax import grad, jit, lax, vmap
 
 import effects as fx
-from tests.helpers import XS, F, add, assert_same, get, put, refused, sharded, tap, with_backward
+from tests.helpers import XS, F, add, assert_same, get, make_mesh, put, refused, sharded, tap, with_backward
 
 KINDS = {"add": np.add.at, "max": np.maximum.at, "min": np.minimum.at, "set": np.ndarray.__setitem__}
 kinds = pytest.mark.parametrize("kind", KINDS)
@@ -97,6 +97,18 @@ def test_a_while_loop_under_lanes_is_not_taken_for_a_read(run, wrap):
 
     want = np.bincount(PLACES.ravel() % 50, minlength=50).astype("f4") + 2 * np.eye(50, dtype="f4")[0]
     assert_same(run(jit(wrap(f)), {"t": np.zeros(50, "f4")}, F(2))[1], {"t": want})
+
+
+def test_a_per_lane_condition_along_an_explicit_axis():
+    def one(x):
+        lax.cond(
+            x > 2, lambda: (add("sum", x), fx.min_state("low", x), add("t", x, at=1), fx.log("x", x))[0], lambda: None
+        )
+
+    with jax.set_mesh(make_mesh(jax.sharding.AxisType.Explicit)):
+        g = jit(fx.with_logs(fx.with_state(vmap(one)), capacity=4))
+        (_, new), logs = g({"sum": F(0), "low": F(9), "t": XS}, jax.device_put(XS, jax.P("d")))
+    assert_same((new, logs["x"].trim()), ({"sum": 7.0, "low": 3.0, "t": XS + np.float32([0, 7, 0, 0])}, XS[2:]))
 
 
 @kinds
