@@ -10,12 +10,14 @@ import matplotlib.pyplot as plt
 from .contenders import OURS
 from .networks import eager, start_up, steps, tracing
 from .other_effects import other_effects
+from .rare_logs import rare_logs
 from .scaling import footprint, scaling
 from .solvers import solvers
+from .updates import updates
 
 SECTIONS = {
     section.__name__: section
-    for section in (steps, tracing, start_up, eager, other_effects, solvers, scaling, footprint)
+    for section in (steps, tracing, start_up, eager, other_effects, updates, rare_logs, solvers, scaling, footprint)
 }
 
 

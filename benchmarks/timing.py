@@ -6,6 +6,7 @@ import statistics
 import time
 
 import jax
+import numpy as np
 
 
 def seconds(action):
@@ -55,3 +56,14 @@ def print_table(title, columns, unit, scale):
     for row in next(iter(columns.values())):
         values = [column[row] * scale for column in columns.values()]
         print(f"| {row} | " + " | ".join(f"{v:,.0f}" if v >= 100 else f"{v:.3g}" for v in values) + " |", flush=True)
+
+
+def print_ratios(title, pairs, sizes):
+    """`pairs` maps each row to a function that gives two calls for a size: ours, and the one written by hand."""
+    columns = {heading: {} for heading in sizes}
+    for (heading, size), (row, make) in itertools.product(sizes.items(), pairs.items()):
+        ours, by_hand = make(*size)
+        jax.tree.map(lambda got, want: np.testing.assert_allclose(got, want, 1e-4, 1e-4), ours(), by_hand())
+        times = per_call({"ours": ours, "by hand": by_hand}, rounds=9, round_seconds=0.03)
+        columns[heading][row] = times["ours"] / times["by hand"]
+    print_table(title, columns, "times the version by hand", 1)
