@@ -18,6 +18,7 @@ from effects._values.value_types import checked_type_of
 
 from .collector import Collector
 from .entries import Entries
+from .joining import cut_to
 from .log_requests import ANY_NAME, Logs, Record, locate_log
 
 P = ParamSpec("P")
@@ -53,7 +54,7 @@ def log(name: str, value: Any, *, shared: Any = False) -> None:
         raise refusal(f"The value logged as {address} has no arrays in it. Log a number to count calls.")
     entry = kind.map(lambda aval: compat.ShapedArray(aval.shape, aval.dtype))
     block = Entries([leaf[None] for leaf in replicated(as_leaves(value, kind, address))])
-    Record(address, entry, capacity, None, as_shared(shared)).of(block.first(capacity))
+    Record(address, entry, capacity, None, as_shared(shared)).of(cut_to(block, capacity))
 
 
 def _checked_rows(rows: Any, pattern: Pattern) -> int:

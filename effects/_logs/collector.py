@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from _jax_effects.compat import Values
 from _jax_effects.core.requests import Handler, Request, perform
 
-from . import entries
 from .bounded_log import Log
 from .entries import Entries
+from .joining import join, padded
 from .log_requests import Logs, Record
 from .scratch import Scratch
 
@@ -40,8 +40,8 @@ class Collector(Handler):
 
     def result(self, name: str) -> Any:
         first, blocks = self.logs[name]
-        block = entries.join(blocks, first.capacity)
+        block = join(blocks, first.capacity)
         if first.capacity is None:
             return jax.tree.unflatten(first.entry.tree, block.values)
-        values = jax.tree.unflatten(first.entry.tree, entries.padded(block, first.capacity))
+        values = jax.tree.unflatten(first.entry.tree, padded(block, first.capacity))
         return Log(values, jnp.asarray(block.total()), name)

@@ -18,8 +18,8 @@ from effects._names.patterns import Pattern, matches
 from effects._values.placement import replicated
 from effects._values.value_types import SlotType
 
-from . import entries
 from .entries import Entries
+from .joining import of_lanes
 
 #: Pairs of a pattern and the most entries to keep. The first match counts.
 Capacities = tuple[tuple[Pattern, int], ...]
@@ -114,4 +114,4 @@ class Record(SharedAlong, Request, name="log"):
         if self.must_be_common(lanes.name):
             return perform(self.beyond(lanes), *lanes.common(self, args))
         stacked = self.entries(replicated(list(map(lanes.gather, args))))
-        return self.beyond(lanes).of(entries.of_lanes(stacked, self.capacity))
+        return self.beyond(lanes).of(of_lanes(stacked, self.capacity))

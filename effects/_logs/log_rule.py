@@ -17,8 +17,9 @@ from _jax_effects.core.requests import Request
 from _jax_effects.discharge.equations import Equation
 from _jax_effects.discharge.rules import BodyRun, DischargeContext, DischargeRule, Runs, discharge_rules
 
-from . import entries
+from .buffers import append, empty_buffer, spare_rows
 from .entries import Entries
+from .joining import cut_to, join, kept_rows, of_steps
 from .log_requests import Record
 from .scratch import borrowed, give_back
 
@@ -54,7 +55,7 @@ class _LogRule(DischargeRule):
                     "Pass with_logs a capacity: the most entries to keep."
                 )
         most = self.capacity if steps is None else steps * max(rows.values())
-        self.kept = entries.kept_rows(most or 0, self.capacity)
+        self.kept = kept_rows(most or 0, self.capacity)
         self.is_loop, self.is_while = ctx.runs is Runs.REPEATEDLY, steps is None
         self.buffered = not ctx.once and (steps is None or not self._fits_in_outputs(steps))
         self.axes = ctx.diverges.union(
@@ -73,9 +74,9 @@ class _LogRule(DischargeRule):
     def enter(self) -> tuple[Any, Any]:
         if not self.buffered:
             return None, None
-        spare = entries.spare_rows(self.blocks, self.kept, in_loop=self.is_loop)
+        spare = spare_rows(self.blocks, self.kept, in_loop=self.is_loop)
         depth = max(block.depth for block in self.blocks)
-        buffer = entries.empty(self.blocks[0], self.kept + spare, 2 + depth)
+        buffer = empty_buffer(self.blocks[0], self.kept + spare, 2 + depth)
         if self.is_while:
             buffer = borrowed(self.request.address, buffer)
         return None, traces.vary((buffer, jnp.zeros((), np.int32)), self.axes)
@@ -88,9 +89,9 @@ class _LogRule(DischargeRule):
             block = carry[0]  # cutting off the spare rows would copy it
             give_back(self.request.address, block)
         elif self.buffered:
-            block = carry[0].first(self.kept)
+            block = cut_to(carry[0], self.kept)
         else:
-            block = entries.of_steps(output, self.ctx.reverse) if self.is_loop else output
+            block = of_steps(output, self.ctx.reverse) if self.is_loop else output
         with compat.at_source(self.equations[0].source):
             self.request.of(block)
 
@@ -116,13 +117,11 @@ class _LogRun(BodyRun):
         if rule.ctx.runs is Runs.OR_RULE and _layout(self.blocks) != _layout(rule.blocks):
             raise only_in_rule(rule.request)
         if not rule.buffered:
-            return None, entries.join(
-                self._of_all_branches() if rule.ctx.runs is Runs.MAYBE else self.blocks, rule.capacity
-            )
+            return None, join(self._of_all_branches() if rule.ctx.runs is Runs.MAYBE else self.blocks, rule.capacity)
         buffer, step = self.carry
         position = self.body if rule.ctx.runs is Runs.MAYBE else step
         for index, block in enumerate(self.blocks):
-            buffer = entries.append(buffer, block, rule.kept, [position, index], in_loop=rule.is_loop)
+            buffer = append(buffer, block, rule.kept, [position, index], in_loop=rule.is_loop)
         return traces.vary((buffer, step + 1), rule.axes), None
 
     def _of_all_branches(self) -> list[Entries]:
