@@ -94,6 +94,6 @@ class StateHandler(Handler):
         if self.slots.axis_names is None and not all(map(request.must_be_common, mesh_axes)):
             raise refusal(
                 f"This with_state is inside a shard_map over {mesh_axes}, so each shard has its own copy of {request}: "
-                "random keys would repeat and additions would be lost. Pass axis_name=... to with_state to share one "
+                "random keys would repeat and updates would be lost. Pass axis_name=... to with_state to share one "
                 "state, or axis_name=() for independent copies."
             )

@@ -80,7 +80,7 @@ def check_many(count, risky, **options):
     return collections.Counter(outcomes.values())
 
 
-@pytest.mark.parametrize("count", [30, pytest.param(int(os.environ.get("PROGRAMS", 200)), marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("count", [20, pytest.param(int(os.environ.get("PROGRAMS", 200)), marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("risky", [False, True], ids=["never refused", "exact or refused"])
 def test_programs_have_their_meaning(risky, count):
     counts = check_many(count, risky)

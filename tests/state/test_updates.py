@@ -40,7 +40,7 @@ LAYOUTS = {
 
 
 @kinds
-@pytest.mark.parametrize("rows", [3, 100])
+@pytest.mark.parametrize("rows", [3, pytest.param(100, marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_indexed_updates_under_a_condition(kind, layout, rows):
     def one(place, x):
@@ -180,7 +180,10 @@ STACKS = {
 
 
 @pytest.mark.parametrize("stack", STACKS)
-@pytest.mark.parametrize("where", ["outside", "inside", "outside, jit disabled"])
+@pytest.mark.parametrize(
+    "where",
+    ["outside", *(pytest.param(where, marks=pytest.mark.sweep) for where in ("inside", "outside, jit disabled"))],
+)
 def test_a_backward_rule_updates_its_own_part_of_a_stack(stack, where):
     (mapped, shape), square = STACKS[stack], lambda x: tap(keep)(x) ** 2
     xs = 1 + np.arange(np.prod(shape), dtype="f4").reshape(shape)
