@@ -67,6 +67,8 @@ class _LogRule(DischargeRule):
         is_branch = self.ctx.runs is Runs.MAYBE
         if any(block.count is not None for block in self.blocks) or (is_branch and len(self.blocks) > _MOST_MASKED):
             return False
+        if self.is_loop and any(block.width > 1 for block in self.blocks):
+            return self.kept == rows  # with the lanes inside, a step has enough rows to pay for its own scatter
         if is_branch or any(block.mask is not None for block in self.blocks):
             return self.blocks[0].may_stay_masked(rows, self.capacity)
         return self.kept == rows
