@@ -60,7 +60,7 @@ def kept_rows(rows: int, capacity: int | None) -> int:
 
 
 def _flat(stacked: Any) -> jax.Array:
-    return stacked.reshape(stacked.shape[0] * stacked.shape[1], *stacked.shape[2:])
+    return lax.collapse(stacked, 0, 2)
 
 
 def of_steps(stacked: Entries, reverse: bool) -> Entries:

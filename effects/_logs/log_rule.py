@@ -67,9 +67,10 @@ class _LogRule(DischargeRule):
         is_branch = self.ctx.runs is Runs.MAYBE
         if any(block.count is not None for block in self.blocks) or (is_branch and len(self.blocks) > _MOST_MASKED):
             return False
-        if self.is_loop and any(block.width > 1 for block in self.blocks):
-            return self.kept == rows  # with the lanes inside, a step has enough rows to pay for its own scatter
-        if is_branch or any(block.mask is not None for block in self.blocks):
+        is_masked = is_branch or any(block.mask is not None for block in self.blocks)
+        # With the lanes inside a loop, a step has enough rows to pay for its own scatter.
+        has_wide_steps = self.is_loop and any(block.width > 1 for block in self.blocks)
+        if is_masked and not has_wide_steps:
             return self.blocks[0].may_stay_masked(rows, self.capacity)
         return self.kept == rows
 

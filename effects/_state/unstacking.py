@@ -107,8 +107,7 @@ class InLane(_Unstacking):
     def _for_all_lanes(self, whole: SlotRequest, axes: list[int], args: Values) -> Values:
         lanes = VmapLanes(self.trace)
         if isinstance(whole, Declare):
-            initializer = _stacked_initializer(whole.initializer, self.stack.size, axes)
-            return perform(dataclasses.replace(whole, initializer=initializer), *map(lanes.gather, args))
+            return perform(_for_whole_stack(whole, self.stack.size, axes), *map(lanes.gather, args))
         if isinstance(whole, Update) and whole.windows is not None:
             whole, args = whole.merged(list(map(lanes.gather, args)), disjoint=True)
             return perform(whole.beyond(lanes), *args)
@@ -129,12 +128,15 @@ def _in_stack(whole: Update, axes: list[int], args: Values, position: Any) -> tu
     )
 
 
-def _stacked_initializer(initializer: Initializer, size: int, axes: list[int]) -> Initializer:
+def _for_whole_stack(declare: Declare, size: int, axes: list[int]) -> Declare:
+    """The declaration whose initializer makes all parts of the slot, from stacked operands."""
+    initializer = declare.initializer
+
     def make(key: Any, *operands: Any) -> Values:
         keys = None if key is None else jax.random.split(key, size)
         return jax.vmap(lambda *args: list(initializer.make(*args)), out_axes=axes, axis_size=size)(keys, *operands)
 
-    return Initializer(make, initializer.random)
+    return dataclasses.replace(declare, initializer=Initializer(make, initializer.random))
 
 
 class AtPosition(_Unstacking):
@@ -157,9 +159,8 @@ class AtPosition(_Unstacking):
             pairs = zip(perform(whole), axes, strict=True)
             return [lax.dynamic_index_in_dim(leaf, self.position(whole), axis, keepdims=False) for leaf, axis in pairs]
         if isinstance(whole, Declare):
-            initializer = _stacked_initializer(whole.initializer, self.stack.size, axes)
             for_each = (lax.broadcast(arg, (self.stack.size,)) for arg in args)
-            return perform(dataclasses.replace(whole, initializer=initializer), *for_each)
+            return perform(_for_whole_stack(whole, self.stack.size, axes), *for_each)
         update = whole if isinstance(whole, Update) else SetAt(whole.address, whole.type, frozenset())
         update, args = _in_stack(update, axes, args, self.position(whole))
         return perform(update, *args)
