@@ -43,11 +43,11 @@ __all__ = [
     "current_scope",
     "get_state",
     "get_states",
-    "max_state",
-    "min_state",
     "handle",
     "log",
     "match",
+    "max_state",
+    "min_state",
     "next_key",
     "nn",
     "operation",
@@ -68,8 +68,9 @@ def __dir__() -> list[str]:
     return __all__
 
 
-# Pickles and tracebacks name a class by its module, which should not be a private one that may move.
-Description.__module__ = EffectError.__module__ = Log.__module__ = Stateful.__module__ = Store.__module__ = __name__
+# Pickles and tracebacks name a class or function by its module, which should not be a private one that may move.
+for _name in set(__all__) - {"nn"}:
+    globals()[_name].__module__ = __name__
 # Release 0.1.0 pickled a Log and a Store under these module names.
 _sys.modules["effects.entries"] = _sys.modules["effects.store"] = _sys.modules[__name__]
 

@@ -23,6 +23,7 @@ from _jax_effects.discharge.equations import Equation
 from _jax_effects.discharge.rules import BodyRun, DischargeContext, DischargeRule, Runs, discharge_rules
 
 from ._names.scopes import RNG
+from ._operations import operation
 from ._state.declarations import declare, is_initializing
 from ._state.locating import locate
 from ._state.rows_rule import choose_rule
@@ -36,6 +37,7 @@ _STEP_HIGH, _STEP_LOW = np.uint32(0x9E3779B9), np.uint32(0x7F4A7C15)
 _DRAW_MASK = np.uint32(0xA54FF53A)
 
 
+@operation
 def next_key(*, shared: Any = False, stream: str | None = None) -> jax.Array:
     """A fresh random key: different at each call, loop step, `vmap` lane and shard.
 

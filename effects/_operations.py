@@ -1,11 +1,13 @@
-"""Effects that users define. A call runs its clause while tracing, so operations need no primitives."""
+"""Operations, and the handlers that replace them. A call runs its clause while tracing, so it needs no primitive."""
 
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Generic, ParamSpec, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, ParamSpec, TypeVar
 
 from _jax_effects import compat
+from _jax_effects.caching import operations_used
+from _jax_effects.caching.clauses import Clauses
 from _jax_effects.core import context, traces
 from _jax_effects.core.blocks import Block
 from _jax_effects.core.context import Context
@@ -15,74 +17,38 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def _allows_weak_references(target: object) -> bool:
-    return bool(type(target).__weakrefoffset__)
+class _Operation:
+    """What is known about the function that `operation` gives."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = weakref.ref(function)
+        self.has_been_handled = False
 
 
-class _Identity:
-    """Compares by identity in JAX's cache keys, which would otherwise keep a clause and its closure alive."""
-
-    def __init__(self, target: Any) -> None:
-        self.id = id(target)
-        self.target = weakref.ref(target) if _allows_weak_references(target) else lambda: target
-
-    def __hash__(self) -> int:
-        return self.id
-
-    def __eq__(self, other: object) -> bool:
-        return self is other or (isinstance(other, _Identity) and self.target() is other.target() is not None)
+def _record_of(function: Any) -> _Operation | None:
+    # `functools.wraps` copies the attribute to wrappers, and a bound method shows it too.
+    record = getattr(function, "_operation", None)
+    return record if isinstance(record, _Operation) and record.function() is function else None
 
 
-class _Clauses(context.ContextItem):
-    """The context item of one `handle`."""
-
-    replaces_calls = True
-
-    def __init__(self, clauses: dict["Operation[..., Any]", Callable[..., Any]]) -> None:
-        self.clauses = clauses
-        self.identities = frozenset((_Identity(op), _Identity(clause)) for op, clause in clauses.items())
-
-    def cache_key(self, path: str) -> Hashable:
-        return self.identities
-
-    def lives_with(self) -> Sequence[Any]:
-        return [clause for clause in self.clauses.values() if _allows_weak_references(clause)]
+def _run_clause(current: Context, depth: int, record: _Operation, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Runs the clause of the handler at `depth`, outside that handler and those inside it."""
+    handler = current.items[depth]
+    assert isinstance(handler, Clauses)
+    handler.claim_key()
+    inner = (item for item in current.items[depth:] if not item.replaces)
+    outside = Context(current.path, (*current.items[:depth], *inner), current)
+    return outside.run(handler.replaces[record], *args, **kwargs)
 
 
-class Operation(Generic[P, R]):
-    """A function whose behaviour `handle` can replace."""
-
-    def __init__(self, default: Callable[P, R]) -> None:
-        functools.update_wrapper(self, default, updated=())
-        self._default, self._has_been_handled = default, False
-
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        current = context.current()
-        for depth in reversed(range(len(current.items))):
-            item = current.items[depth]
-            if isinstance(item, _Clauses) and self in item.clauses:
-                inner = (item for item in current.items[depth:] if not isinstance(item, _Clauses))
-                outside = Context(current.path, (*current.items[:depth], *inner), current)
-                return outside.run(item.clauses[self], *args, **kwargs)
-        if self._has_been_handled and any(map(compat.is_lowering_rule, traces.ancestors(compat.current_trace()))):
-            raise refusal(
-                f"{self} is called in the lowering rule of a primitive, which cannot know the handlers around the "
-                "primitive's call. Call it outside, and pass the result in."
-            )
-        return self._default(*args, **kwargs)
-
-    def __repr__(self) -> str:
-        return f"<operation '{getattr(self, '__name__', self._default)}'>"
-
-
-def operation(default: Callable[P, R]) -> Operation[P, R]:
+def operation(default: Callable[P, R]) -> Callable[P, R]:
     """Declares an effect of your own, whose behaviour `handle` can replace.
 
     Args:
         default: The behaviour when nothing handles it.
 
     Returns:
-        The operation, which is called as `default` is.
+        The operation: a function that is called as `default` is. It may be a method.
 
     Raises:
         EffectError: If `default` is not callable.
@@ -95,15 +61,35 @@ def operation(default: Callable[P, R]) -> Operation[P, R]:
     """
     if not callable(default):
         raise refusal(f"operation takes a function, its default behaviour. Got {type(default).__name__}.")
-    return Operation(default)
+    name = getattr(default, "__name__", default)
+
+    @functools.wraps(default, updated=())
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        current = context.current()
+        operations_used.note(record)
+        if record.has_been_handled:
+            for depth in reversed(range(len(current.items))):
+                if record in current.items[depth].replaces:
+                    return _run_clause(current, depth, record, args, kwargs)
+            if any(map(compat.is_lowering_rule, traces.ancestors(compat.current_trace()))):
+                raise refusal(
+                    f"The operation '{name}' is called in the lowering rule of a primitive, which cannot know the "
+                    "handlers around the primitive's call. Call it outside, and pass the result in."
+                )
+        return default(*args, **kwargs)
+
+    record = vars(call)["_operation"] = _Operation(call)
+    return call
 
 
 def handle(clauses: Mapping[Any, Callable[..., Any]]) -> Block:
     """Replaces operations for the code inside. The innermost handler wins.
 
     Args:
-        clauses: Maps each operation to the function that runs in its place. A clause runs while JAX traces, and outside
-            its own handler, so calling the operation again passes it outward.
+        clauses: Maps each operation to the function that runs in its place. Besides your own, `get_state`, `set_state`,
+            `add_state`, `max_state`, `min_state`, `param`, `next_key`, `log` and the layers are operations. A clause
+            gets the caller's arguments and scope. It runs while JAX traces, and outside its own handler, so calling
+            the operation again passes it outward.
 
     Returns:
         A context manager that is also a decorator.
@@ -113,20 +99,22 @@ def handle(clauses: Mapping[Any, Callable[..., Any]]) -> Block:
 
     Example:
         >>> import effects as fx
-        >>> temperature = fx.operation(lambda: 1.0)
-        >>> with fx.handle({temperature: lambda: 2 * temperature()}):
-        ...     temperature()
-        2.0
+        >>> doubled = fx.handle({fx.param: lambda *args: 2 * fx.param(*args)})
+        >>> float(fx.with_state(doubled(lambda: fx.param("w", 0.0)))({"params/w": 3.0})[0])
+        6.0
     """
     if not isinstance(clauses, Mapping):
         raise refusal(f"handle takes a mapping from operations to clauses. Got {type(clauses).__name__}.")
-    for op, clause in clauses.items():
-        name = getattr(op, "__name__", op)
-        if not isinstance(op, Operation):
-            raise refusal(f"handle has a clause for '{name}', which is no operation. Decorate it with @fx.operation.")
+    by_record = {}
+    for function, clause in clauses.items():
+        record, name = _record_of(function), getattr(function, "__name__", function)
+        if record is None:
+            is_method = _record_of(getattr(function, "__func__", None))
+            fix = f"Name it by its class: {function.__qualname__}." if is_method else "Decorate it with @fx.operation."
+            raise refusal(f"handle has a clause for '{name}', which is no operation. {fix}")
         if not callable(clause):
             raise refusal(f"The clause for '{name}' must be a function, such as lambda: value. Got {clause!r}.")
-        op._has_been_handled = True
+        record.has_been_handled, by_record[record] = True, clause
     check_options("'handle'")
-    item = _Clauses(dict(clauses))
+    item = Clauses(by_record)
     return Block(lambda current: current.within(item))

@@ -1,4 +1,7 @@
+import copy
+import functools
 import gc
+import pickle
 import weakref
 
 import jax
@@ -6,7 +9,7 @@ import jax.numpy as jnp
 import pytest
 
 import effects as fx
-from tests.helpers import XS, F, assert_same, compilations, refused, scanned, tick
+from tests.helpers import XS, F, assert_same, compilations, refused, scanned, seeded, tick
 
 
 @fx.operation
@@ -106,3 +109,61 @@ def test_clear_cache_reaches_traces_made_under_a_handler():
         assert f() == 2
         f.clear_cache()
         assert f() == 12
+
+
+class Layer:
+    width = 3
+
+    @fx.operation
+    def apply(self, x):
+        return self.width * x
+
+
+def test_an_operation_is_a_function():
+    layer = Layer()
+    with fx.handle({Layer.apply: lambda self, x: self.apply(x) + 1}):
+        assert layer.apply(2) == copy.deepcopy(layer).apply(2) == 7
+    for op in factor, Layer.apply, fx.param, fx.nn.linear:
+        assert pickle.loads(pickle.dumps(op)) is copy.deepcopy(op) is op
+    assert b"effects._" not in pickle.dumps([fx.log, fx.nn.dropout])
+    with refused("Layer.apply"):
+        fx.handle({layer.apply: tick})
+    with refused("no operation"):
+        fx.handle({functools.wraps(factor)(lambda: 1): tick})
+
+
+BUILT_IN = {
+    fx.get_state: (("a",), {}),
+    fx.set_state: (("a",), {"value": 2.0}),
+    fx.add_state: (("a", 1.0), {"shared": True}),
+    fx.max_state: (("a", 5.0), {}),
+    fx.min_state: (("a", 4.0), {}),
+    fx.param: (("w", 0.0), {}),
+    fx.next_key: ((), {}),
+    fx.log: (("x", 1), {}),
+}
+
+
+def test_each_built_in_effect_reaches_only_its_own_clause(run):
+    seen = []
+
+    def spy(op, *args, **kwargs):
+        seen.append((op, fx.current_scope(), args, kwargs))
+        return op(*args, **kwargs)
+
+    @fx.handle({op: functools.partial(spy, op) for op in BUILT_IN})
+    @fx.scope("s")
+    def f():
+        for op, (args, kwargs) in BUILT_IN.items():
+            op(*args, **kwargs)
+
+    assert run(f, seeded() | {"s/a": 0.0, "params/s/w": 1.0})[1]["s/a"] == 4
+    assert seen == [(op, "s", *call) for op, call in BUILT_IN.items()]
+
+
+def test_a_layer_calls_operations_as_a_user_would(run):
+    key = jax.random.key(3)
+    masked = fx.handle({fx.next_key: lambda: key})(lambda: fx.nn.dropout(XS, 0.5, training=True))
+    assert_same(run(masked, {})[0], jnp.where(jax.random.bernoulli(key, 0.5, (4,)), 2 * XS, 0))
+    ones = fx.handle({fx.param: lambda name, init, shape: jnp.ones(shape, F)})
+    assert ones(fx.nn.linear)(XS, 1, name="a").tolist() == [11]

@@ -12,6 +12,7 @@ from _jax_effects.core.shared_axes import as_shared
 from effects._first_use import check_jax
 from effects._names.patterns import Pattern, check_pattern
 from effects._names.scopes import check_name
+from effects._operations import operation
 from effects._values.conversion import as_leaves
 from effects._values.placement import replicated
 from effects._values.value_types import checked_type_of
@@ -27,6 +28,7 @@ R = TypeVar("R")
 _MOST_ENTRIES = 2**30  # rows are indexed by int32, and a buffer has up to twice its capacity
 
 
+@operation
 def log(name: str, value: Any, *, shared: Any = False) -> None:
     """Records a value, for the enclosing `with_logs`. With none around it, it does nothing.
 

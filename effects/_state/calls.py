@@ -9,6 +9,7 @@ from _jax_effects.core.requests import perform
 from _jax_effects.core.shared_axes import as_shared
 from effects._names.patterns import Pattern, as_dict, check_pattern, matches
 from effects._names.scopes import PARAMS, check_name
+from effects._operations import operation
 from effects._values.conversion import as_leaves
 from effects._values.placement import sharded_like
 from effects._values.value_types import LEAF, checked_type_of
@@ -51,6 +52,7 @@ def _prepared_write(place: SlotPlace, value: Any) -> tuple[Set, list[Any]]:
     return Set(place.address, kind), leaves
 
 
+@operation
 def get_state(name: str, init: Any = _NO_INIT) -> Any:
     """Reads a slot.
 
@@ -73,6 +75,7 @@ def get_state(name: str, init: Any = _NO_INIT) -> Any:
     return _read(_find(name, init))
 
 
+@operation
 def set_state(name: str, value: Any, *, at: Any = None) -> None:
     """Replaces the value of a slot.
 
@@ -97,6 +100,7 @@ def set_state(name: str, value: Any, *, at: Any = None) -> None:
     perform(request, *leaves)
 
 
+@operation
 def add_state(name: str, delta: Any, init: Any = _NO_INIT, shared: Any = False, *, at: Any = None) -> None:
     """Adds to a slot. Under `vmap` or `shard_map`, each lane adds its own `delta`.
 
@@ -120,6 +124,7 @@ def add_state(name: str, delta: Any, init: Any = _NO_INIT, shared: Any = False, 
     _update(Add, _find(name, init), delta, at, shared)
 
 
+@operation
 def max_state(name: str, value: Any, init: Any = _NO_INIT, *, at: Any = None) -> None:
     """Keeps the elementwise maximum of a slot and `value`. Each lane that makes the call contributes.
 
@@ -142,6 +147,7 @@ def max_state(name: str, value: Any, init: Any = _NO_INIT, *, at: Any = None) ->
     _update(Max, _find(name, init), value, at)
 
 
+@operation
 def min_state(name: str, value: Any, init: Any = _NO_INIT, *, at: Any = None) -> None:
     """Keeps the elementwise minimum of a slot and `value`. Each lane that makes the call contributes.
 
@@ -194,6 +200,7 @@ def _rows_of(update: Update, value: Any, at: Any) -> list[Rows]:
         raise refusal(message) from error
 
 
+@operation
 def param(name: str, init: Any, shape: Sequence[int] | None = None) -> Any:
     """Reads a parameter: the slot `params/<scopes>/<name>`.
 

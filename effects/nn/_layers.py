@@ -19,6 +19,7 @@ from _jax_effects.core.errors import refusal
 from _jax_effects.core.traces import is_traced
 from effects._keys import next_key
 from effects._names.scopes import check_name
+from effects._operations import operation
 from effects._state.calls import get_state, param, set_state
 from effects._state.declarations import is_initializing
 from effects._state.locating import locate
@@ -52,6 +53,7 @@ def _common_dtype(*arrays: Any) -> Any:
         return jnp.result_type(*arrays)
 
 
+@operation
 def linear(x: Any, features: int, *, name: str) -> jax.Array:
     """A dense layer: `x @ w + b` over the last axis.
 
@@ -87,6 +89,7 @@ def _linear(x: jax.Array, w: jax.Array, b: jax.Array) -> jax.Array:
     return lax.add(y, _along(b, y, y.ndim - 1))
 
 
+@operation
 def batch_norm(
     x: Any,
     *,
@@ -197,6 +200,7 @@ def _train(
     return y, running(mean, batch_mean), running(var, batch_var)
 
 
+@operation
 def dropout(x: Any, rate: Any, *, training: bool, stream: str | None = None) -> Any:
     """Zeroes elements at random, and scales up the rest to keep their mean.
 
@@ -223,7 +227,7 @@ def dropout(x: Any, rate: Any, *, training: bool, stream: str | None = None) -> 
         raise refusal(f"The rate of 'dropout' must be between 0 and 1. Got {rate}.")
     if not _is_training(training, "dropout") or (is_number and rate == 0):
         return x
-    return _dropout(next_key(stream=stream), x, rate)
+    return _dropout(next_key() if stream is None else next_key(stream=stream), x, rate)
 
 
 @jax.jit

@@ -134,8 +134,20 @@ def test_odeint(run):
 
     value, slope = run(jax.value_and_grad(solve), {"params/rate": F(0.5)}, F(2))[0]
     assert_same((value, slope), (F(2 * np.exp(-0.5)), F(np.exp(-0.5))), rtol=1e-4)
-    with refused("'params/rate'", "pass it in"):
-        run(fx.value_and_grad(solve), {"params/rate": F(0.5)}, F(2))
+    for rate in F(0.5), F(1):
+        slope = run(fx.value_and_grad(solve), {"params/rate": rate}, F(2))[0][1]
+        assert_same(slope, {"params/rate": -2 * jnp.exp(-rate)}, rtol=1e-4)
+
+
+def test_closure_convert_does_not_keep_an_old_value(run):
+    def f(x):
+        return x * get("w")
+
+    def converted(x):
+        fun, consts = jax.closure_convert(f, x)
+        return fun(x, *consts)
+
+    assert [run(converted, {"w": F(w)}, F(2))[0] for w in (3, 4)] == [6, 8]
 
 
 def test_custom_root(run):

@@ -73,6 +73,18 @@ def note_jit(fun: Function, jaxpr: compat.Jaxpr) -> None:
         _inherit(readings)
 
 
+def readings_of(fun: Function) -> frozenset[Reading]:
+    return frozenset(_readings.get(fun, ()) if _readings else ())
+
+
+def bake_in_if_fresh(readings: frozenset[Reading]) -> bool:
+    """For a trace that was kept where `expire` does not evict it. Says whether it may still be used."""
+    is_fresh = not any(reading.is_stale for reading in readings)
+    if is_fresh:
+        _inherit(readings)
+    return is_fresh
+
+
 def _inherit(readings: Iterable[Reading]) -> None:
     for reading in list(readings):
         reading.bake_in()

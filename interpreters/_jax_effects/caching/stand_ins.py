@@ -7,8 +7,11 @@ that clause is gone, so it is cached under a stand-in for the function that dies
 import weakref
 from typing import Any
 
+from _jax_effects import compat
 from _jax_effects.compat import Function
 from _jax_effects.core import context, traces
+
+from .clauses import open_handlers
 
 
 class _StandIns:
@@ -20,6 +23,7 @@ class _StandIns:
         self.watching = [weakref.ref(keeper, lambda _, table=_tables: table.pop(key, None)) for keeper in lives_with]
 
 
+_LASTING_CALLS = 8
 _tables: dict[tuple[int, ...], _StandIns] = {}
 
 
@@ -45,10 +49,15 @@ def stand_in(fun: Function) -> Function:
     if fun not in table.of:
         target: Any = weakref.ref(fun)
         call: Any = traces.wraps(fun)(lambda *args, **kwargs: target()(*args, **kwargs))
-        call._stands_in = True
+        call._stands_in = target
         del call.__wrapped__
         table.of[fun] = call
     return table.of[fun]
+
+
+def behind(fun: Function) -> Function:
+    """The function that `fun` stands in for, or else `fun` itself."""
+    return vars(fun)["_stands_in"]() if hasattr(fun, "_stands_in") else fun
 
 
 def forget(fun: Function) -> None:
@@ -63,8 +72,10 @@ def has_lasted(jaxpr: Any) -> bool:
     """
     if _held():
         return False  # that cache would also answer the calls made while the generator is suspended
-    table = _current()
+    table = _current() if any(handler.is_claimed for handler in open_handlers()) else None
     if table is None:
         return True
     table.calls[jaxpr] = table.calls.get(jaxpr, 0) + 1
-    return table.calls[jaxpr] > 8
+    if table.calls[jaxpr] == _LASTING_CALLS:
+        compat.reset_fast_path()  # it remembers the calls that were not let in
+    return table.calls[jaxpr] > _LASTING_CALLS

@@ -1,5 +1,6 @@
 """Making, rearranging and evaluating jaxprs. Before JAX 0.11, a jaxpr with constants was a class of its own."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,7 +18,9 @@ from .aliases import Aval, Eqn, Function, Jaxpr, untyped_core
 ClosedJaxpr: Any = untyped_core.ClosedJaxpr if jax.__version_info__ < (0, 11) else core.Jaxpr
 Var: Any = core.Var
 JAXPR_TYPES: frozenset[type] = frozenset([core.Jaxpr, ClosedJaxpr])
+#: Caches that last as long as their first argument. JAX's configuration, and so the context, is part of their keys.
 cached_per_jaxpr: Function = util.weakref_lru_cache
+cached_per_function: Function = functools.partial(util.weakref_lru_cache, maxsize=None)
 
 
 def trace_flat(fun: Callable[..., Sequence[Any]], avals: Sequence[Aval]) -> Jaxpr:

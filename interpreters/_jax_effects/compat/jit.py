@@ -55,6 +55,11 @@ def evict_traces(functions: Sequence[Any]) -> None:
         for fun in functions:
             getattr(owner, name).evict_weakref(fun)
     pjit._infer_params_cached.cache_clear()
+    reset_fast_path()
+
+
+def reset_fast_path() -> None:
+    """Empties the C++ caches, so that the next call of each jitted function goes through Python."""
     pjit._cpp_pjit_cache_fun_only.clear()
     pjit._cpp_pjit_cache_explicit_attributes.clear()
 

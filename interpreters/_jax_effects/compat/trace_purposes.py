@@ -11,6 +11,7 @@ from jax._src import (
 from jax._src.interpreters import partial_eval as pe
 
 from .aliases import Trace, Values
+from .constructs import CALL_PRIMITIVES
 from .tracing import StagingTrace
 
 _EVICTABLE_TRACES = (
@@ -55,3 +56,15 @@ def is_jacfwd_pushforward(fun: Any) -> bool:
 
 def all_known(trace: Trace, args: Values) -> bool:
     return all(trace.to_jaxpr_tracer(arg).is_known() for arg in args)
+
+
+def has_own_cache(primitive: Any) -> bool:
+    """Whether a primitive's bodies may be a user's functions that were not traced through `TRACE_BODIES`."""
+    is_arithmetic = primitive.name.startswith(("scatter-", "scatter_"))
+    return not is_arithmetic and primitive.name not in (
+        *CALL_PRIMITIVES,
+        "scan",
+        "while",
+        "cond",
+        "custom_linear_solve",
+    )

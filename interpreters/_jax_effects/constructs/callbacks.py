@@ -8,6 +8,7 @@ import functools
 from typing import Any
 
 from _jax_effects import compat
+from _jax_effects.caching import operations_used
 from _jax_effects.compat import Function
 from _jax_effects.core import context
 from _jax_effects.core.guards import no_effects
@@ -40,8 +41,10 @@ class _Callback:
 
 
 def _in_this_context(fun: Any) -> Any:
-    is_needless = context.local.context is context.ROOT or not callable(fun) or _is_jaxs_own(fun)
-    return fun if is_needless else _Callback(fun)
+    if not callable(fun) or _is_jaxs_own(fun):
+        return fun
+    operations_used.note_any()
+    return fun if context.local.context is context.ROOT else _Callback(fun)
 
 
 def callback(original: Function, /, callback: Any = None, *args: Any, **kwargs: Any) -> Any:
@@ -55,6 +58,7 @@ def linear_call(original: Function, /, fun: Function, fun_transpose: Function, *
 
 def call_custom_partitioning(original: Function, custom: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The function for one shard is traced while XLA compiles."""
+    operations_used.note_any()
     if context.local.context is context.ROOT or custom.partition is None:
         return original(custom, *args, **kwargs)
     twin, wrap = copy.copy(custom), _in_this_context(_in_this_context)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from _jax_effects import compat
+from _jax_effects.caching import operations_used
 from _jax_effects.compat import Function
 from _jax_effects.core import context, traces
 from _jax_effects.core.requests import current_handler
@@ -46,6 +47,25 @@ def make_jaxpr(original: Function, /, *args: Any, **kwargs: Any) -> Function:
     return traced
 
 
+def closure_convert(original: Function, /, fun: Function, *example_args: Any) -> Any:
+    operations_used.note_any()  # it has a cache of its own
+    converted, consts = original(fun, *example_args)
+    if current_handler.value is None:
+        return converted, consts
+    jaxpr, out_tree = traces.trace_call(lambda *args: converted(*args, *consts), example_args)
+    hoist(jaxpr, [None] * len(jaxpr.in_avals), strict=False)
+    closed = close_over_reads(jaxpr)
+    if closed is jaxpr:
+        return converted, consts
+
+    # A new function, as a new closure would be: JAX caches the conversion, and with it the values closed over.
+    @traces.wraps(fun)
+    def closure(*args: Any) -> Any:
+        return jax.tree.unflatten(out_tree, compat.evaluate(closed, *jax.tree.leaves(args)))
+
+    return original(closure, *example_args)
+
+
 def custom_root(
     original: Function, /, f: Any, initial_guess: Any, solve: Any, tangent_solve: Any, *args: Any, **kwargs: Any
 ) -> Any:
@@ -55,16 +75,17 @@ def custom_root(
 
 
 def _may_use_context() -> bool:
-    return current_handler.value is not None or any(item.replaces_calls for item in context.items())
+    return current_handler.value is not None or any(item.replaces for item in context.items())
 
 
 def _uses_context(converted: Any) -> bool:
     """Whether Python that has been closure-converted could mean something else when it is run later."""
-    return any(item.replaces_calls for item in context.items()) or compat.EFFECT in converted.jaxpr.effects
+    return any(item.replaces for item in context.items()) or compat.EFFECT in converted.jaxpr.effects
 
 
 def equinox_closure_convert(original: Function, /, fn: Any, *args: Any, **kwargs: Any) -> Any:
     """Equinox does not trace a function without a closure. Lineax would give its slots a gradient of zero."""
+    operations_used.note_any()
     if _may_use_context() and inspect.isfunction(fn) and fn.__closure__ is None:
         converted = original(lambda *args, **kwargs: fn(*args, **kwargs), *args, **kwargs)
         if _uses_context(converted):
@@ -75,6 +96,7 @@ def equinox_closure_convert(original: Function, /, fn: Any, *args: Any, **kwargs
 def lineax_operator(original: Function, /, *args: Any, **kwargs: Any) -> None:
     """`closure_convert=False` says that a function has no closure. Its slots must become arguments all the same."""
     call = inspect.signature(original).bind(*args, **kwargs)
+    operations_used.note_any()
     if _may_use_context() and not call.arguments.get("closure_convert", True):
         original(**call.arguments | {"closure_convert": True})
         converted = call.arguments["self"].fn

@@ -34,8 +34,8 @@ class ContextItem:
     #: Whether a backward rule uses the item that is open when the rule runs, as for logs, rather than the one that was
     #: open at its forward call, as for state.
     is_late_bound = False
-    #: Whether it changes what Python functions return, as a clause does. No equation shows that this happened.
-    replaces_calls = False
+    #: The operations that it replaces, each with its clause. No equation shows that one has run.
+    replaces: Mapping[Hashable, Callable[..., Any]] = types.MappingProxyType({})
 
     def cache_key(self, path: str) -> Hashable:
         """All that code in the scope `path` can learn from this item. Code under equal keys shares its traces."""

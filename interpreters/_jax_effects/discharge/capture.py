@@ -63,9 +63,9 @@ class Unchanged(Request, name="assert_unchanged"):
         items = _open_handlers()
         if items and (self.snapshot.changed or items != self.snapshot.items):
             raise refusal(
-                f"A function that jax.make_jaxpr has closed over the value of {self.snapshot.changed or self} is used "
-                "after that slot has changed, or under another with_state. Trace it again, or pass the value as an "
-                "argument."
+                f"A function that jax.make_jaxpr or closure_convert has closed over the value of "
+                f"{self.snapshot.changed or self} is used after that slot has changed, or under another with_state. "
+                "Trace it again, or pass the value as an argument."
             )
         return ()
 

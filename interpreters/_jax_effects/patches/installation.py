@@ -9,7 +9,7 @@ from jax.experimental import io_callback
 from jax.experimental.custom_partitioning import custom_partitioning
 
 from _jax_effects import compat
-from _jax_effects.caching import staleness, stand_ins
+from _jax_effects.caching import operations_used, staleness, stand_ins
 from _jax_effects.compat import Function, unsupported_jax
 from _jax_effects.constructs import callbacks, closure_conversion, equinox_loops
 from _jax_effects.constructs.custom.derivatives import call_custom_derivative
@@ -60,6 +60,7 @@ def _public_functions() -> list[tuple[Function, Wrapper]]:
         (compat.linear_transpose, _RUNS_PROGRAM),
         (compat.trace_without_running, compilation.trace_without_running),
         (jax.make_jaxpr, closure_conversion.make_jaxpr),
+        (jax.closure_convert, closure_conversion.closure_convert),
         (jax.custom_derivatives.linear_call, callbacks.linear_call),
         (jax.lax.custom_root, closure_conversion.custom_root),
         *((function, callbacks.callback) for function in (jax.pure_callback, io_callback, jax.debug.callback)),
@@ -75,6 +76,7 @@ def install() -> None:
     for patch in patches:
         wrap_attribute(*patch)
     compat.on_eviction(stand_ins.forget)
+    compat.on_eviction(operations_used.forget)
     for function, wrapper in _public_functions():
         wrap_in_place(function, wrapper)
     when_imported({"equinox": _install_in_equinox, "lineax": _install_in_lineax})

@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from _jax_effects import compat
+from _jax_effects.caching import operations_used
 from _jax_effects.compat import Function
 from _jax_effects.constructs.custom import backward, limits
-from _jax_effects.core import context
+from _jax_effects.core import context, traces
 from _jax_effects.core.guards import beneath_transformations
 from _jax_effects.core.lanes import JACOBIAN_AXIS
 from _jax_effects.core.requests import current_handler
@@ -31,6 +32,8 @@ def batch_masking(original: Function, /, axis_data: Any, args: Any, dims: Any, *
 def eval_context(original: Function) -> Iterator[None]:
     """It steps outside the transformations around it, so an effect in it would skip their loops and lanes."""
     handler, trace = current_handler.value, compat.current_trace()
+    if traces.is_staging():
+        operations_used.note_any()  # jitted calls in it take JAX's fast path, which leaves no record
     try:
         if handler is not None and trace is not compat.eval_trace:
             guard = beneath_transformations("eval_context", trace)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from _jax_effects import compat
+from _jax_effects.caching import operations_used
 from _jax_effects.caching.staleness import being_traced
 from _jax_effects.compat import Function, Values
 from _jax_effects.core import context, traces
@@ -23,6 +24,7 @@ class CustomCall:
         self.context = context.current()
         # The rules run in this scope whenever they run, so a jaxpr that holds them cannot serve another scope.
         self.context.depend_on_scope_name()
+        operations_used.note_any()
         self.static_argnums = [index % len(args) for index in static_argnums]
         self.at_call: AtCallSite | None = None
         self.limits = list(dict.fromkeys(item for item in self.context.items if isinstance(item, RuleLimits)))
