@@ -26,9 +26,9 @@ from ._logs.calls import log, with_logs
 from ._names.patterns import match, split
 from ._names.scopes import current_scope, scope
 from ._operations import handle, operation
+from ._state.arguments import lift, value_and_grad
 from ._state.calls import add_state, get_state, get_states, max_state, min_state, param, set_state, set_states
 from ._state.description import Description
-from ._state.gradients import value_and_grad
 from ._state.stacked import scan, vmap
 from ._state.stateful import Stateful, with_state
 from ._store.store import Store
@@ -44,6 +44,7 @@ __all__ = [
     "get_state",
     "get_states",
     "handle",
+    "lift",
     "log",
     "match",
     "max_state",

@@ -6,7 +6,7 @@ discharge rule (`slot_rule`, `rows_rule`), and each `fx.vmap` or `fx.scan` (`sta
 the `handler` of the enclosing `with_state` (`stateful`), which holds each value in a `cell`.
 
 `.init` traces the same program with a table of slots that grows (`declarations`), and then evaluates only the initial
-values (`initialization`).
+values (`initialization`). `arguments` runs a function with other values in some slots.
 """
 
 from . import rows_rule as rows_rule  # importing it registers the rules

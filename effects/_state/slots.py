@@ -27,9 +27,11 @@ class Options(NamedTuple):
 class SlotTable(NameRoot):
     """The context item of one `with_state` call: its slots' names and types, not their values."""
 
-    def __init__(self, types: dict[str, SlotType | None], options: Options, token: Hashable = None) -> None:
+    def __init__(
+        self, types: dict[str, SlotType | None], options: Options, token: Hashable = None, root: str | None = None
+    ) -> None:
         current = context.current()
-        self.types, self.root = types, current.path
+        self.types, self.root = types, current.path if root is None else root
         self.only, self.axis_names = options
         #: The mesh axes along which each shard has its own copy of the state.
         self.independent = frozenset(jax.sharding.get_abstract_mesh().manual_axes).difference(self.axis_names or ())
@@ -50,10 +52,15 @@ class SlotTable(NameRoot):
         return self.only is None or matches(self.only, slot)
 
     def cache_key(self, path: str) -> Hashable:
+        if self.only is None:
+            return self.key_of_visible_slots(path)
+        return self.token, self.root, self.independent, self.only, path
+
+    def key_of_visible_slots(self, path: str) -> Hashable:
         """Has only the slots under `path`, by their relative names, so that scopes that are alike share traces."""
         scope = path[len(self.root) :]
-        if self.only is not None or not scope:
-            return self.token, self.root, self.independent, self.only, scope
+        if not scope:
+            return self.token, self.root, self.independent
         if scope not in self.token.parts:
             visible = [name for prefix in (scope, PARAMS + scope) for name in self._starting_with(prefix)]
             self.token.parts[scope] = token_of(tuple((relative_to(scope, name), self.types[name]) for name in visible))

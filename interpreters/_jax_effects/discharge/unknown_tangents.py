@@ -79,9 +79,9 @@ _hide.defjvp(_hide_jvp, symbolic_zeros=True)
 def _in_custom_function(names: str) -> str:
     return (
         f"A derivative would have to pass through {names} inside a custom_jvp or custom_vjp function, whose rule "
-        "knows nothing of it. Read the slot outside the function and pass it in (to a solver, among its args), or "
-        "return the value and write it outside. If no derivative is wanted, apply jax.lax.stop_gradient to what "
-        "you read."
+        "knows nothing of it. Read the slot outside the function, as fx.lift does, and pass it in (to a solver, among "
+        "its args), or return the value and write it outside. If no derivative is wanted, apply jax.lax.stop_gradient "
+        "to what you read."
     )
 
 
