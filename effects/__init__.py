@@ -20,6 +20,7 @@ from _jax_effects.patches import installation as _installation
 
 from . import _self_check as _self_check
 from . import nn
+from ._exits import catch, throw
 from ._keys import next_key
 from ._logs.bounded_log import Log
 from ._logs.calls import log, with_logs
@@ -40,6 +41,7 @@ __all__ = [
     "Stateful",
     "Store",
     "add_state",
+    "catch",
     "current_scope",
     "get_state",
     "get_states",
@@ -58,6 +60,7 @@ __all__ = [
     "set_state",
     "set_states",
     "split",
+    "throw",
     "value_and_grad",
     "vmap",
     "with_logs",

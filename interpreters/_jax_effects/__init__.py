@@ -10,6 +10,7 @@ Each package imports only from those above it:
     core        requests, handlers, the context, and what vmap and grad mean for them
     caching     which traces JAX may share, and when it must drop them
     discharge   how effects get into and out of a body
+    exits       how a throw gets out of a body
     constructs  one rule for each construct
     patches     the wrappers that make JAX call those rules
 

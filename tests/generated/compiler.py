@@ -10,7 +10,7 @@ from jax import lax
 
 import effects as fx
 
-from .programs import CUSTOM_SLOPE, LANE_FACTORS
+from .programs import CUSTOM_SLOPE, LANE_FACTORS, THROW_FREQUENCY
 
 get, put = fx.get_state, fx.set_state
 
@@ -109,6 +109,14 @@ class Compiler:
 
     def rule_only_(self, x, lane, _):
         return rule_only(x)
+
+    def throw_(self, x, lane, option):
+        name, source = option
+        fx.throw(name, x * 0.5, when=jnp.sin(THROW_FREQUENCY * x) > 0.5 if source == "x" else get("n") % 2 == 1)
+        return x * 0.9 + 0.2
+
+    def catch_(self, x, lane, name, body, clause):
+        return fx.catch(self.function(body), {name: lambda value: self.run(clause, value + 0.3, lane)})(x, lane)
 
     def wrapped(self, wrapper, body):
         return wrapper(self.function(body)) if self.wrappers else self.function(body)

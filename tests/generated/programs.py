@@ -12,6 +12,7 @@ SCOPES = ("", "p/", "q/", "p/p/", "p/q/", "q/p/", "q/q/")
 #: The slots that are updated at an index. Short and long ones leave a loop by different rules.
 ROWS = {"sums": 3, "counts": 40, "lows": 40, "cells": 3}
 LANE_FACTORS = (1.0, -0.5)
+THROW_FREQUENCY = 23.0  # a throw happens where sin(THROW_FREQUENCY * x) > 0.5
 CUSTOM_SLOPE = 0.7  # what custom rules claim, so that a dropped rule shows
 
 
@@ -45,6 +46,9 @@ class Where(NamedTuple):
     checks_vma: bool = False
     equinox_while: bool = False
     loop_in_lanes: bool = False
+    catches: str = ""  # the names that a throw may have
+    uncaught: str = ""  # those among them that the library may refuse here
+    across_shards: str = ""  # those whose catch is outside a shard_map
 
 
 def _leaves(at):
@@ -74,8 +78,14 @@ def _leaves(at):
     return kinds
 
 
+def _throws(at):
+    return [("throw", name + source) for name in at.catches if at.risky or name not in at.uncaught for source in "xxn"]
+
+
 def _blocks(at):
     kinds = ["jit", "checkpoint", "scan", "fori", "cond"]
+    # As for a `cond`, plain JAX would put a collective into the transpose of what only some shards run.
+    kinds += ["catch"] * 3 * (not at.sharded or not ("r" in at.derivatives or at.derivative_in_lanes))
     kinds += ["scope", "reuse"] * (at.scopes < 2)
     kinds += ["while"] * ("r" not in at.derivatives)
     kinds += ["vmap", "vmap"] * (at.lanes < 2)
@@ -93,6 +103,8 @@ def _blocks(at):
 @st.composite
 def _statement(draw, at):
     if at.depth == 0 or draw(st.integers(0, 9)) < 4:
+        if _throws(at) and draw(st.booleans()):
+            return draw(st.sampled_from(_throws(at)))
         return draw(st.sampled_from(_leaves(at))), draw(st.sampled_from("ab"))
     kind, inner, option = draw(st.sampled_from(_blocks(at))), at._replace(depth=at.depth - 1), None
     if at.lanes and kind.endswith(("scan", "fori", "while")):
@@ -106,18 +118,28 @@ def _statement(draw, at):
         by_lane = at.lanes and not (at.sharded and ("r" in at.derivatives or at.derivative_in_lanes))
         option = draw(st.sampled_from(["lane", "slot"] if by_lane else ["slot"]))
         inner = inner._replace(per_lane_control=at.per_lane_control or option == "lane")
+        inner = inner._replace(uncaught=at.uncaught + at.across_shards * (option == "lane"))
         inner = inner._replace(equinox_while=at.equinox_while or kind.endswith(" while"))
+    elif kind == "catch":
+        option, per_lane = draw(st.sampled_from("ab")), at.per_lane_control or at.lanes > 0
+        clause = inner._replace(per_lane_control=per_lane, uncaught=at.uncaught + at.across_shards)
+        others = {
+            field: getattr(clause, field).replace(option, "") for field in ("catches", "uncaught", "across_shards")
+        }
+        body = clause._replace(depth=max(inner.depth, 1), **others | {"catches": others["catches"] + option})
+        return kind, option, draw(_body(body)), draw(_body(clause._replace(depth=min(inner.depth, 1))))
     elif kind in ("scope", "reuse"):
         option, inner = draw(st.sampled_from("pq")), inner._replace(scopes=at.scopes + 1)
     elif kind in ("vmap", "shard_map"):
         option = draw(st.booleans())
         inner = inner._replace(lanes=at.lanes + 1, sharded=at.sharded or kind == "shard_map")
+        inner = inner._replace(across_shards=at.catches if kind == "shard_map" else at.across_shards)
         inner = inner._replace(checks_vma=at.checks_vma or (kind == "shard_map" and option))
     elif kind in ("grad", "jvp", "jacfwd"):
         derivatives = at.derivatives + ("r" if kind == "grad" else "f")
         inner = inner._replace(derivatives=derivatives, derivative_in_lanes=at.derivative_in_lanes or at.lanes > 0)
     elif kind.startswith("custom"):
-        option, inner = at.risky and draw(st.booleans()), inner._replace(custom=True)
+        option, inner = at.risky and draw(st.booleans()), inner._replace(custom=True, uncaught=at.catches)
     return kind, option, *(draw(_body(inner)) for _ in range(2 if kind == "cond" else 1))
 
 
@@ -125,8 +147,22 @@ def _body(at):
     return st.lists(_statement(at), min_size=1, max_size=3 if at.depth < 2 else 2).map(tuple)
 
 
-def programs(risky):
-    return _body(Where(risky, depth=4))
+def programs(risky, throws=False):
+    """With `throws`, all of a program is under a `catch`, which may be under lanes or a derivative."""
+    anything = _body(Where(risky, depth=4))
+    return _under_catch(risky).filter(lambda program: contains(program, "throw")) if throws else anything
+
+
+@st.composite
+def _under_catch(draw, risky):
+    around = draw(st.sampled_from([(), (), ("vmap",), ("grad",), ("grad", "vmap"), ("vmap", "grad"), ("jvp",)]))
+    at = Where(risky, depth=3, lanes=around.count("vmap"), per_lane_control="vmap" in around)
+    at = at._replace(derivatives="r" * ("grad" in around) + "f" * ("jvp" in around))
+    at = at._replace(derivative_in_lanes=around == ("vmap", "grad"))
+    program = (("catch", "a", draw(_body(at._replace(catches="a"))), draw(_body(at._replace(depth=0)))),)
+    for kind in reversed(around):
+        program = ((kind, None, program),)
+    return program
 
 
 def contains(program, *kinds):

@@ -2,10 +2,15 @@
 
 import itertools
 import math
+from typing import NamedTuple
 
 import numpy as np
 
-from .programs import CUSTOM_SLOPE, LANE_FACTORS
+from .programs import CUSTOM_SLOPE, LANE_FACTORS, THROW_FREQUENCY
+
+
+class TooClose(Exception):
+    """Rounding could decide whether the program throws."""
 
 
 class NoMeaning(Exception):
@@ -51,6 +56,14 @@ def infinitesimal(tag):
     return Dual({frozenset([tag]): 1.0})
 
 
+class Catch(NamedTuple):
+    name: str
+    lanes: int
+    first_inner_tag: int
+    #: The value for each of its lanes that has left.
+    values: dict
+
+
 class Reference:
     """Runs all lanes in lockstep: `xs` maps the number of each running lane to its `x`."""
 
@@ -61,12 +74,36 @@ class Reference:
         self.ambiguous = set()  # slots that lanes wrote differently: harmless only if overwritten before any read
         self.scope, self.lanes, self.tags = "", 1, itertools.count()
         self.levels = []  # for each enclosing derivative, the infinitesimal that measures cotangents
+        self.catches, self.throws = [], 0
 
     def run(self, program, xs):
         for kind, *fields in program:
-            if xs:
+            if xs := self.still_running(xs):
                 xs = getattr(self, kind.replace(" ", "_") + "_")(xs, *fields) or xs
-        return xs
+        return self.still_running(xs)
+
+    def still_running(self, xs):
+        has_left = lambda lane: any(lane * catch.lanes // self.lanes in catch.values for catch in self.catches)
+        return {lane: x for lane, x in xs.items() if not has_left(lane)}
+
+    def throw_(self, xs, option):
+        name, source = option
+        catch = next(catch for catch in reversed(self.catches) if catch.name == name)
+        for lane, x in sorted(xs.items()):
+            margin = math.sin(THROW_FREQUENCY * x.value) - 0.5 if source == "x" else self.get("n").value % 2 - 0.5
+            if abs(margin) < 0.01:
+                raise TooClose
+            if margin > 0:
+                inner_tags = range(catch.first_inner_tag, next(self.tags))
+                catch.values.setdefault(lane * catch.lanes // self.lanes, (x * 0.5).without(*inner_tags))
+                self.throws += 1
+        return {lane: x * 0.9 + 0.2 for lane, x in xs.items()}
+
+    def catch_(self, xs, name, body, clause):
+        self.catches.append(Catch(name, self.lanes, next(self.tags), {}))
+        results = self.run(body, xs)
+        values = {lane: value + 0.3 for lane, value in sorted(self.catches.pop().values.items())}
+        return dict(sorted((results | self.run(clause, values)).items()))
 
     def get(self, name):
         if self.scope + name in self.ambiguous:
@@ -198,7 +235,7 @@ class Reference:
         self.lanes *= 2
         ys = self.run(body, {2 * lane + i: x * c for lane, x in xs.items() for i, c in enumerate(LANE_FACTORS)})
         self.lanes //= 2
-        return {lane: ys[2 * lane] * 0.75 + ys[2 * lane + 1] * 0.25 for lane in xs}
+        return {lane: ys[2 * lane] * 0.75 + ys[2 * lane + 1] * 0.25 for lane in self.still_running(xs)}
 
     shard_map_ = vmap_
 

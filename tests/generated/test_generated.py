@@ -20,7 +20,7 @@ from effects._state import slot_requests
 
 from .compiler import Compiler
 from .programs import contains, initial_state, programs
-from .reference import Dual, NoMeaning, Reference
+from .reference import Dual, NoMeaning, Reference, TooClose
 
 CAPACITY, X = 24, 0.8
 CLOSE = {"rtol": 2e-3, "atol": 2e-4}
@@ -45,6 +45,8 @@ def check(program, compiled, risky):
         want = reference.run(program, {0: Dual(X)})[0]
         if reference.ambiguous:
             raise NoMeaning
+    except TooClose:
+        return "undecided"
     except NoMeaning:
         raise AssertionError("a program with no meaning was not refused") from None
     assert_allclose(y, want.value, **CLOSE)
@@ -60,17 +62,18 @@ def check(program, compiled, risky):
     assert (keys.count if keys else 0) == reference.draws
     if reference.draws:
         assert len(np.unique(keys.values[: keys.count], axis=0)) == min(reference.draws, CAPACITY)
-        if contains(program, "jit", "checkpoint", "reuse"):
+        # What follows a throw is a branch, which ends with the jit that the throw is in.
+        if contains(program, "jit", "checkpoint", "reuse") and not contains(program, "throw"):
             assert_array_equal(run(program, compiled, wrappers=False)[1]["keys"].values, keys.values)
     return "exact"
 
 
-def check_many(count, risky, **options):
+def check_many(count, risky, throws=False, **options):
     outcomes = {}
 
     @seed(int(os.environ.get("SEED", 0)))
     @settings(max_examples=count, deadline=None, database=None, suppress_health_check=list(HealthCheck), **options)
-    @given(programs(risky), st.sampled_from([True, True, True, False]))
+    @given(programs(risky, throws), st.sampled_from([True, True, True, False]))
     def test(program, compiled):
         outcomes[program, compiled] = check(program, compiled, risky)
         if len(outcomes) % 200 == 0:
@@ -80,10 +83,11 @@ def check_many(count, risky, **options):
     return collections.Counter(outcomes.values())
 
 
-@pytest.mark.parametrize("count", [20, pytest.param(int(os.environ.get("PROGRAMS", 200)), marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("count", [10, pytest.param(int(os.environ.get("PROGRAMS", 150)), marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("risky", [False, True], ids=["never refused", "exact or refused"])
-def test_programs_have_their_meaning(risky, count):
-    counts = check_many(count, risky)
+@pytest.mark.parametrize("throws", [False, True], ids=["any", "with throws"])
+def test_programs_have_their_meaning(risky, throws, count):
+    counts = check_many(count, risky, throws)
     print(dict(counts))
     assert counts["exact"] > counts["refused"]
 

@@ -45,8 +45,15 @@ def partitions(spec: Any) -> tuple[Any, ...]:
 
 def scalar_type(dtype: Any, varying: frozenset[Any]) -> Aval:
     sharding = jax.NamedSharding(jax.sharding.get_abstract_mesh(), jax.P())
-    aval = core.ShapedArray((), jnp.dtype(dtype), sharding=sharding)
-    return aval.update(manual_axis_type=aval.mat.update(varying=varying))
+    return varying_along(core.ShapedArray((), jnp.dtype(dtype), sharding=sharding), varying)
+
+
+def varying_along(aval: Aval, axes: frozenset[Any]) -> Aval:
+    return aval.update(manual_axis_type=aval.mat.update(varying=axes))
+
+
+def same_type(aval: Aval, value: Any) -> bool:
+    return core.typematch(aval, jax.typeof(value))
 
 
 def replicated_type(aval: Aval, mesh: Any) -> Aval:

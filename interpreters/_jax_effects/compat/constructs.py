@@ -57,8 +57,17 @@ def bind_jit_with(body: Jaxpr, args: Values, params: Params) -> Values:
     return jit_p.bind(*args, **params | changes)
 
 
-#: The primitives that run their one body once, on all their operands.
-CALL_PRIMITIVES = ("jit", "remat2", "closed_call", "eval_jaxpr", "shard_map", "custom_jvp_call", "custom_vjp_call")
+#: The primitives that run their first body once, on all their operands.
+CALL_PRIMITIVES = (
+    "jit",
+    "remat2",
+    "closed_call",
+    "eval_jaxpr",
+    "shard_map",
+    "custom_jvp_call",
+    "custom_vjp_call",
+    "two_forms",
+)
 
 
 class Scan(NamedTuple):

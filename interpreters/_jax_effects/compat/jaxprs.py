@@ -11,7 +11,7 @@ from jax._src import (
 )
 from jax._src import linear_util as lu
 from jax._src.interpreters import partial_eval as pe
-from jax._src.state.types import AccumEffect, WriteEffect
+from jax._src.state.types import AccumEffect, RefEffect, WriteEffect
 
 from .aliases import Aval, Eqn, Function, Jaxpr, untyped_core
 
@@ -55,6 +55,17 @@ def evaluate(jaxpr: Jaxpr, *args: Any, keep_lines: bool = True) -> list[Any]:
 
 def writes_refs(jaxpr: Jaxpr) -> bool:
     return any(isinstance(effect, WriteEffect | AccumEffect) for effect in jaxpr.effects)
+
+
+def has_side_effects(jaxpr: Jaxpr) -> bool:
+    """JAX also counts a collective as an effect, but that may be repeated."""
+    return not all(isinstance(effect, core.NamedAxisEffect) for effect in jaxpr.effects)
+
+
+def is_plain_body(jaxpr: Jaxpr) -> bool:
+    """False if a primitive with this body would need rules of its own for Refs or `hijax` types."""
+    has_refs = any(isinstance(effect, RefEffect | core.InternalMutableArrayEffect) for effect in jaxpr.effects)
+    return not (has_refs or closed(jaxpr).jaxpr.is_high)
 
 
 def linearized_jaxpr(result: Sequence[Any]) -> Jaxpr:

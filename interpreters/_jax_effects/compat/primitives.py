@@ -1,19 +1,26 @@
 """Defining primitives, and telling JAX's own from other libraries'."""
 
 import functools
+import os
 from typing import Any
 
+import jax
 from jax._src import (
+    checkify,
     core,
     effects,
 )
 from jax._src.interpreters import ad, batching, mlir
 
-from .aliases import Function
+from .aliases import Eqn, Function, Values
+from .avals import Zero
+from .jaxprs import evaluate
 
 Primitive: Any = core.Primitive
 
 batching_rules: Any = batching.fancy_primitive_batchers
+jvp_rules: Any = ad.primitive_jvps
+batch_jaxpr: Function = batching.batch_jaxpr
 
 
 class _Unhandled(effects.Effect):
@@ -39,12 +46,39 @@ register_lowering: Function = mlir.register_lowering
 register_linear: Function = ad.deflinear2
 
 
+def lower_as(primitive: Any, fun: Function, *, multiple_results: bool) -> None:
+    register_lowering(primitive, mlir.lower_fun(fun, multiple_results=multiple_results))
+
+
+def transform_as(primitive: Any, jaxpr_of: Function) -> None:
+    """Has differentiation and `checkify` treat a primitive as the jaxpr that `jaxpr_of` picks from its parameters."""
+
+    def jvp(primals: Values, tangents: Values, **params: Any) -> Any:
+        jaxpr = jaxpr_of(**params)
+        rule, has_tangent = ad.jvp_jaxpr(jaxpr, [type(dot) is not Zero for dot in tangents], False)
+        results = evaluate(rule, *primals, *(dot for dot in tangents if type(dot) is not Zero))
+        dots, pairs = iter(results[len(has_tangent) :]), zip(jaxpr.out_avals, has_tangent, strict=True)
+        return results[: len(has_tangent)], [next(dots) if has else Zero(aval.to_tangent_aval()) for aval, has in pairs]
+
+    def check(error: Any, enabled: Any, *args: Any, **params: Any) -> Any:
+        return checkify.checkify_jaxpr(jaxpr_of(**params), enabled, error, *args)
+
+    jvp_rules[primitive], checkify.error_checks[primitive] = jvp, check
+
+
 @functools.cache
 def is_foreign(primitive: Any) -> bool:
     """Whether a primitive is defined outside JAX, so that its rules may run any Python."""
     impl = getattr(primitive.impl, "func", primitive.impl)
     is_own = (getattr(impl, "__module__", None) or "").startswith(("jax.", "jaxlib", "_jax_effects."))
     return not is_own or primitive.name == "call_hi_primitive"
+
+
+def may_run_python(eqn: Eqn) -> bool:
+    """Whether the equation has rules that are not JAX's own."""
+    if eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
+        return not (eqn.params["call_jaxpr"].jaxpr.debug_info.func_filename or "").startswith(jax.__path__[0] + os.sep)
+    return is_foreign(eqn.primitive) or eqn.primitive.name == "pure_callback"
 
 
 def has_host_callbacks(lowering: Any) -> bool:

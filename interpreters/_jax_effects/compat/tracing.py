@@ -1,6 +1,7 @@
 """Traces and tracers."""
 
-from collections.abc import Callable, Sequence
+import dataclasses
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
@@ -82,6 +83,23 @@ def tangent_trace(trace: Trace) -> Trace:
 def lanes_of(trace: Trace) -> tuple[Any, Any, Any]:
     """The name and size of a `vmap`'s axis, and the Explicit mesh axes that it is sharded over."""
     return trace.axis_data.name, trace.axis_data.size, trace.axis_data.explicit_mesh_axis
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class _TaggedAxis(batching.AxisData):
+    """JAX passes this to batching rules, also those that it runs later, and has it in the keys of its caches."""
+
+    tags: frozenset[Hashable]
+
+
+def tags_of(axis_data: Any) -> frozenset[Hashable]:
+    return getattr(axis_data, "tags", frozenset())
+
+
+def tag_lanes(trace: Trace, tag: Hashable) -> None:
+    """Adds a tag to a `vmap`, for all that it batches from now on."""
+    fields = {field.name: getattr(trace.axis_data, field.name) for field in dataclasses.fields(batching.AxisData)}
+    trace.axis_data = _TaggedAxis(**fields, tags=tags_of(trace.axis_data) | {tag})
 
 
 def split_lanes(trace: Trace, value: Any) -> tuple[Any, int | None]:

@@ -12,6 +12,7 @@ from _jax_effects.core import traces
 from _jax_effects.discharge.hoisting import hoisted_in
 from _jax_effects.discharge.rebuilding import ONCE, as_function, bind_pure, construct_key, discharge_of
 from _jax_effects.discharge.rules import Discharge
+from _jax_effects.exits.stretches import shards_left_by, with_throws_last
 
 
 def discharge_call(
@@ -19,14 +20,16 @@ def discharge_call(
 ) -> Values:
     """`bind` binds the construct with the pure body, which has further inputs and outputs after its own."""
     (body,) = compat.bodies_in(params)
-    if hoisted_in(body):
+    # Stopping other shards takes a collective. Inlined, that is left to a construct that knows if all shards get there.
+    if hoisted_in(body) or (primitive is compat.jit_p and shards_left_by(body)):
         return compat.evaluate(body, *args)
+    key, body = construct_key(primitive, params, body), with_throws_last(body)
 
     def rebuild(discharge: Discharge, *inputs: Values) -> Any:
         pure, out_tree = traces.trace_call(functools.partial(discharge.run, as_function(body)), inputs)
         return jax.tree.unflatten(out_tree, bind(pure, jax.tree.leaves(inputs), params))
 
-    return bind_pure(discharge_of([body], ONCE), args, rebuild, body, construct_key(primitive, params, body))
+    return bind_pure(discharge_of([body], ONCE), args, rebuild, body, key)
 
 
 def inline_call(primitive: Any, args: Values, params: Params) -> Values:

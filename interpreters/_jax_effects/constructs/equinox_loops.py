@@ -19,6 +19,9 @@ from _jax_effects.core.requests import current_handler
 from _jax_effects.discharge.hoisting import changed_by, hoist
 from _jax_effects.discharge.rebuilding import discharge_of, sealed
 from _jax_effects.discharge.rules import Discharge, DischargeContext, Runs
+from _jax_effects.exits.loops import skipping_steps, step_until_throw, while_until_throw
+from _jax_effects.exits.stretches import shards_that_stop_alone
+from _jax_effects.exits.throws import throws_in
 
 from .custom.limits import RuleLimits
 from .while_loop import pure_while_loop, while_context
@@ -88,7 +91,7 @@ def _discharge(discharge: Discharge, bodies: list[Jaxpr], loop: Callable[[Values
 def while_loop(original: Function, /, cond_fun: Function, body_fun: Function, init_val: Any, **options: Any) -> Any:
     if current_handler.value is None:
         return original(cond_fun, body_fun, init_val, **options)
-    if options.get("kind") in ("lax", "bounded") and _runs_in_python():
+    if options.get("kind") in ("lax", "bounded") and traces.runs_in_python():
         return _python_while_loop(original, cond_fun, body_fun, init_val, options)
     types = _body_arguments(functools.partial(original, lambda _: True, **options), init_val)
     if types is None:
@@ -99,19 +102,16 @@ def while_loop(original: Function, /, cond_fun: Function, body_fun: Function, in
     if not any(compat.EFFECT in jaxpr.effects for jaxpr in jaxprs):
         return original(test, body, init_val, **options)
 
+    options = options | {"buffers": _within_carry(options.get("buffers"))}
+    if any(map(throws_in, jaxprs)):
+        loop = functools.partial(while_loop, original, **options)
+        return while_until_throw(loop, test, body, jax.tree.map(jnp.array, init_val), shards_that_stop_alone(*jaxprs))
     verdict = test(jax.tree.map(jnp.array, init_val)) if changed_by(jaxprs[1:]) else None
     discharge = discharge_of(jaxprs, while_context(jaxprs[1]))
-    loop = functools.partial(original, **options | {"buffers": _within_carry(options.get("buffers"))})
+    loop = functools.partial(original, **options)
     return _discharge(
         discharge, jaxprs, functools.partial(pure_while_loop, loop, test, body, init_val, verdict, discharge)
     )
-
-
-def _runs_in_python() -> bool:
-    """Whether `disable_jit` gives the body concrete values, and there are no lanes that could finish early."""
-    hide_values = compat.BatchTrace, compat.StagingTrace
-    chain = traces.chain(compat.current_trace())
-    return compat.jit_is_disabled() and not any(isinstance(trace, hide_values) for trace in chain)
 
 
 def _python_while_loop(original: Function, test: Function, body: Function, init: Any, options: dict[str, Any]) -> Any:
@@ -135,6 +135,9 @@ def scan(original: Function, /, f: Function, init: Any, xs: Any, length: int | N
     if compat.EFFECT not in jaxpr.effects:
         return loop_with(body, init, xs)
     steps = len(jax.tree.leaves(xs)[0]) if length is None else length
+    buffers = _within_carry(options.get("buffers"))
+    if throws_in(jaxpr):
+        return _scan_until_throw(functools.partial(loop_with, buffers=_within_flag(buffers)), body, types, init, xs)
     discharge = discharge_of([jaxpr], DischargeContext(Runs.REPEATEDLY, steps))
 
     def loop(given: Values, carries: Values) -> Any:
@@ -142,8 +145,34 @@ def scan(original: Function, /, f: Function, init: Any, xs: Any, length: int | N
             (value, y), carries, outputs = discharge.run(body, (carry[0], x), given, carry[1])
             return (value, carries), (y, outputs)
 
-        buffers = _within_carry(options.get("buffers"))
         (value, last), (ys, outputs) = loop_with(step, (init, carries), xs, buffers=buffers)
         return (value, ys), last, outputs
 
     return _discharge(discharge, [jaxpr], loop)
+
+
+def _within_flag(buffers: Function | None) -> Function | None:
+    return buffers and (lambda carry: buffers(carry[1]))
+
+
+def _scan_until_throw(loop_with: Function, body: _Traced, types: Any, init: Any, xs: Any) -> Any:
+    jaxpr, (tree, avals) = body.trace(*types), types
+    first = traces.vary(jnp.bool_(True), shards_that_stop_alone(jaxpr))
+    stoppable = functools.partial(step_until_throw, body)
+    traced, out_tree = traces.trace_tree(
+        stoppable, jax.tree_util.treedef_tuple([jax.tree.structure(0), *tree.children()]), (jax.typeof(first), *avals)
+    )
+    discharge = discharge_of([traced], while_context(traced))
+    no_y = jax.tree.unflatten(out_tree, traced.out_avals)[1][1]
+
+    def loop(given: Values, carries: Values) -> Any:
+        def step(carry: Any, x: Any) -> Any:
+            (goes_on, (value, y)), carries, _ = discharge.run(stoppable, (carry[0], carry[1][0], x), given, carry[1][1])
+            return (goes_on, (value, carries)), y
+
+        (_, (value, last)), ys = loop_with(
+            skipping_steps(step, lambda _: jax.tree.map(compat.zeros, no_y)), (first, (init, carries)), xs
+        )
+        return (value, ys), last, [None] * len(last)
+
+    return _discharge(discharge, [], loop)

@@ -1,17 +1,24 @@
 """The rule for `scan`, and so for `fori_loop` and `lax.map`."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import jax
+import jax.numpy as jnp
 from jax import lax
 
 from _jax_effects import compat
-from _jax_effects.compat import Params, Values
+from _jax_effects.compat import Aval, Jaxpr, Params, Values
+from _jax_effects.core import traces
 from _jax_effects.core.requests import Address, Handler, current_handler
 from _jax_effects.discharge.equations import equations_in
 from _jax_effects.discharge.hoisting import hoist, hoisted_in
 from _jax_effects.discharge.rebuilding import ONCE, as_function, bind_pure, construct_key
 from _jax_effects.discharge.rules import Discharge, DischargeContext, Runs
+from _jax_effects.exits.loops import scan_while_set, step_until_throw
+from _jax_effects.exits.stretches import shards_that_stop_alone
+from _jax_effects.exits.throws import throws_in
 
 T = TypeVar("T")
 
@@ -30,6 +37,10 @@ class PerStepHandler(Handler):
 
 def discharge_scan(primitive: Any, args: Values, params: Params) -> Values:
     body, consts, init, xs, length, reverse, unroll = compat.scan_parts(params, args)
+    key, may_stop = construct_key(primitive, params, body), bool(throws_in(body))
+    if may_stop:  # the first carry then says whether the loop goes on
+        init = [traces.vary(jnp.bool_(True), shards_that_stop_alone(body)), *init]
+        body = _stoppable(body, len(consts), len(init) - 1, jax.typeof(init[0]))
     count = len(init)
     handler = current_handler.value
     steps = handler if isinstance(handler, PerStepHandler) and handler.trace is compat.current_trace() else None
@@ -42,8 +53,11 @@ def discharge_scan(primitive: Any, args: Values, params: Params) -> Values:
     # like `xs` and `ys`. All other addresses are shared by the steps.
     equations = equations_in([body])
     is_own = [bool(steps and steps.owns(equation.request.address)) for equation in equations]
-    own = Discharge([equation for equation, flag in zip(equations, is_own, strict=True) if flag], ONCE)
-    loop = DischargeContext(Runs.REPEATEDLY, length, reverse)
+    each_step, loop = ONCE, DischargeContext(Runs.REPEATEDLY, length, reverse)
+    if may_stop:
+        diverges = compat.varying_axes(jax.typeof(init[0]))
+        each_step, loop = (DischargeContext(runs, diverges=diverges) for runs in (Runs.MAYBE, Runs.REPEATEDLY))
+    own = Discharge([equation for equation, flag in zip(equations, is_own, strict=True) if flag], each_step)
     shared = Discharge([equation for equation, flag in zip(equations, is_own, strict=True) if not flag], loop)
 
     def rebuild(shared: Discharge, args: Values, given: Values, carries: Values) -> Any:
@@ -54,13 +68,36 @@ def discharge_scan(primitive: Any, args: Values, params: Params) -> Values:
             (outs, *own_outputs), carries, outputs = shared.run(own.run, call, given, carry[1])
             return (outs[:count], carries), (outs[count:], own_outputs, outputs)
 
-        scanned = lax.scan(step, (init, carries), (xs, own_inputs), length, reverse, unroll)
-        (last, carries), (ys, own_outputs, outputs) = scanned
+        def skipped(x: Any) -> Any:
+            _, *own_outputs = own.run(list, (), *x[1], body=1)
+            return list(map(compat.zeros, body.out_avals[count:])), own_outputs, [None] * len(carries)
+
+        scan = functools.partial(scan_while_set, skipped) if may_stop else lax.scan
+        (last, carries), (ys, own_outputs, outputs) = scan(
+            step, (init, carries), (xs, own_inputs), length, reverse, unroll
+        )
         return ([*last, *ys], own_outputs), carries, outputs
 
     own_inputs = steps.over_steps(own.enter) if steps and own.rules else own.enter()
-    key = construct_key(primitive, params, body), tuple(is_own)
-    results, own_outputs = bind_pure(shared, [consts, init, xs, own_inputs], rebuild, body, key)
+    results, own_outputs = bind_pure(shared, [consts, init, xs, own_inputs], rebuild, body, (key, tuple(is_own)))
     if steps and own.rules:
         steps.over_steps(own.leave, *own_outputs)
-    return results
+    return results[1:] if may_stop else results
+
+
+@compat.cached_per_jaxpr
+def _stoppable(body: Jaxpr, consts: int, carries: int, flag: Aval) -> Jaxpr:
+    """A scan's body with its throws last, and a flag before the carry."""
+
+    def step(*args: Any) -> Values:
+        fixed, goes_on, carry, x = (
+            args[:consts],
+            args[consts],
+            args[consts + 1 :][:carries],
+            args[consts + 1 + carries :],
+        )
+        goes_on, results = step_until_throw(lambda carry: compat.evaluate(body, *fixed, *carry, *x), goes_on, carry)
+        return [goes_on, *results]
+
+    with jax.disable_jit(False):
+        return compat.trace_flat(step, [*body.in_avals[:consts], flag, *body.in_avals[consts:]])

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from _jax_effects.compat import Eqn, Function, Params, Values
 from _jax_effects.core import context, traces
 from _jax_effects.core.guards import no_effects
 from _jax_effects.core.lanes import CheckedShards, NeedsDataflow, assert_common_p, assume_common_p, checked_by_dataflow
-from _jax_effects.core.meshes import axis_names, without_axes
+from _jax_effects.core.meshes import axis_names, unsharded
 from _jax_effects.core.named_lanes import merging_lanes
 from _jax_effects.core.requests import current_handler, is_request
 from _jax_effects.discharge.dataflow import NONE, Labels, needed_for, propagate, staged_equation
@@ -20,6 +20,7 @@ from _jax_effects.discharge.equations import equations_in
 from _jax_effects.discharge.hoisting import changed_by, depends_on_run, hoisted_in
 from _jax_effects.discharge.rebuilding import ONCE, as_function, bind_pure, discharge_of
 from _jax_effects.discharge.rules import Discharge, DischargeContext, Runs
+from _jax_effects.exits.stretches import with_throws_last
 
 _NEEDS_VALUES = (
     "an un-jitted shard_map whose Python needs the values of arrays, as for an if. Use lax.cond there, or move the "
@@ -78,7 +79,9 @@ def _discharge(call: compat.ShardMap, args: Values, ctx: DischargeContext) -> Va
     body, in_specs, out_specs, mesh, check_vma, axes = call
 
     def merged(*args: Any) -> Values:
-        return merging_lanes([CheckedShards(name) for name in axes], compat.evaluate)(body, *args)
+        # What follows a throw is common to all shards, since the throw stops them all.
+        rewritten = context.current().within(*map(checked_by_dataflow, axes)).run(with_throws_last, body)
+        return merging_lanes([CheckedShards(name) for name in axes], compat.evaluate)(rewritten, *args)
 
     def sharded(fun: Function, extra_in: Any, extra_out: Any) -> Function:
         specs = {"in_specs": (list(in_specs), *extra_in), "out_specs": (list(out_specs), *extra_out)}
@@ -98,17 +101,10 @@ def _discharge(call: compat.ShardMap, args: Values, ctx: DischargeContext) -> Va
         pure = functools.partial(discharge.run, as_function(common))
         call = sharded(pure, (jax.P(), jax.P()), (jax.P(), jax.P()))
         # Outside `jit`, a `shard_map` would compile each operation separately, which is slower.
-        return (jax.jit(call) if eager else call)(args, *jax.tree.map(lambda x: _unshard(x, axes), inputs))
+        return (jax.jit(call) if eager else call)(args, *jax.tree.map(lambda x: unsharded(x, axes), inputs))
 
     eager = not traces.is_staging()
     return bind_pure(discharge_of([common], ctx), args, rebuild, common, None)
-
-
-def _unshard(value: Any, axes: list[Hashable]) -> Any:
-    """`value`, whole in each shard along `axes`."""
-    sharding = jax.typeof(value).sharding
-    spec = without_axes(sharding.spec, axes)
-    return value if spec == sharding.spec else jax.sharding.reshard(value, sharding.update(spec=spec))
 
 
 def _check_common(call: compat.ShardMap) -> None:

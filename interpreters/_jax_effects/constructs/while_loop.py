@@ -9,8 +9,11 @@ from _jax_effects.compat import Function, Jaxpr, Params, Values
 from _jax_effects.core.errors import refusal
 from _jax_effects.discharge.equations import first_request
 from _jax_effects.discharge.hoisting import changed_by, hoist
-from _jax_effects.discharge.rebuilding import bind_pure, construct_key, discharge_of
+from _jax_effects.discharge.rebuilding import bind_pure, construct_key, discharge_of, traced_once
 from _jax_effects.discharge.rules import Discharge, DischargeContext, Runs
+from _jax_effects.exits.loops import while_until_throw
+from _jax_effects.exits.stretches import shards_that_stop_alone
+from _jax_effects.exits.throws import throws_in
 
 
 def discharge_while(primitive: Any, args: Values, params: Params) -> Values:
@@ -18,23 +21,34 @@ def discharge_while(primitive: Any, args: Values, params: Params) -> Values:
     test_mutates = bool(changed_by([test]))
     if compat.jit_is_disabled():
         _check_not_begun_in_python(test, body, test_consts + init)
+    key = construct_key(primitive, params, body)
+    if throws_in(test) or throws_in(body):
+
+        def rewritten(args: Values) -> Values:
+            return while_until_throw(lax.while_loop, *_functions(params, args), shards_that_stop_alone(test, body))
+
+        return traced_once(rewritten, [list(args)], body, key)
     hoist(test, test_consts + [None] * len(init))
     hoist(body, body_consts + [None] * len(init), certain=False)
     verdict = compat.evaluate(test, *test_consts, *init)[0] if test_mutates else None
 
     def rebuild(discharge: Discharge, args: Values, given: Values, carries: Values) -> Any:
-        loop = compat.while_parts(params, args[0])
+        return pure_while_loop(lax.while_loop, *_functions(params, args[0]), args[1], discharge, given, carries)
 
-        def goes_on(value: Values) -> Any:
-            return compat.evaluate(test, *loop.test_consts, *value)[0]
+    return bind_pure(discharge_of([body, test], while_context(test)), [list(args), verdict], rebuild, body, key)
 
-        def step(value: Values) -> Values:
-            return compat.evaluate(body, *loop.body_consts, *value)
 
-        return pure_while_loop(lax.while_loop, goes_on, step, loop.init, args[1], discharge, given, carries)
+def _functions(params: Params, args: Values) -> tuple[Function, Function, Values]:
+    """The arguments for `lax.while_loop` that an equation stands for."""
+    loop = compat.while_parts(params, args)
 
-    discharge = discharge_of([body, test], while_context(test))
-    return bind_pure(discharge, [list(args), verdict], rebuild, body, construct_key(primitive, params, body))
+    def test(value: Values) -> Any:
+        return compat.evaluate(loop.test, *loop.test_consts, *value)[0]
+
+    def body(value: Values) -> Values:
+        return compat.evaluate(loop.body, *loop.body_consts, *value)
+
+    return test, body, loop.init
 
 
 def while_context(test: Jaxpr) -> DischargeContext:

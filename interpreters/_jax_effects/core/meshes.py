@@ -42,3 +42,10 @@ def cast(values: Sequence[Any]) -> list[Any]:
         else jax.sharding.reshard(value, new.sharding)
         for value in values
     ]
+
+
+def unsharded(value: Any, axes: Sequence[Hashable]) -> Any:
+    """`value`, whole in each shard along `axes`."""
+    sharding = jax.typeof(value).sharding
+    spec = without_axes(sharding.spec, axes)
+    return value if spec == sharding.spec else jax.sharding.reshard(value, sharding.update(spec=spec))

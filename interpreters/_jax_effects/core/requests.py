@@ -111,6 +111,9 @@ class Request:
     def map_written(self, mark: Callable[[Any], Any]) -> None:
         """Passes the value that this request has changed through `mark`, an identity with a special derivative."""
 
+    def check_in_custom_function(self) -> None:
+        """Raises if this request may not leave a custom function or any of its rules."""
+
     def check_backward(self, *, touched: bool) -> None:
         """Raises if a backward rule may not make this request. `touched` says if its forward pass used the address."""
 

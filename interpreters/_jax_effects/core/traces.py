@@ -40,6 +40,13 @@ def is_staging() -> bool:
     return isinstance(current_level(), compat.StagingTrace)
 
 
+def runs_in_python() -> bool:
+    """Whether `disable_jit` makes values concrete here: no lanes or staging lie around the code."""
+    *transformations, last = chain(compat.current_trace())
+    only_derivatives = all(isinstance(trace, compat.DIFFERENTIATING_TRACES) for trace in transformations)
+    return compat.jit_is_disabled() and only_derivatives and last is compat.eval_trace
+
+
 def ancestors(trace: Trace) -> Iterator[Trace]:
     """`trace` and all the traces that were open when it began."""
     while trace is not None:

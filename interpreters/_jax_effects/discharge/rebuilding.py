@@ -1,13 +1,14 @@
 """Binds the pure form of a construct, between the requests that enter and leave it."""
 
 import functools
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import jax
 
 from _jax_effects import compat
-from _jax_effects.compat import Jaxpr, Params, Values
+from _jax_effects.compat import Function, Jaxpr, Params, Values
 from _jax_effects.core import traces
 from _jax_effects.core.guards import Guard, only_in_rule
 from _jax_effects.core.requests import Address, Request
@@ -30,16 +31,22 @@ def discharge_of(bodies: Sequence[Jaxpr], ctx: DischargeContext) -> Discharge:
 
 def bind_pure(discharge: Discharge, args: Values, rebuild: Rebuild, body: Jaxpr, key: Hashable) -> Values:
     """Runs the pure construct. `body` and `key` identify it, so that it is traced and compiled only once."""
-    leaves, tree, avals = traces.flat_types((list(args), *discharge.enter()))
+    inputs = list(args), *discharge.enter()
+    pure = functools.partial(rebuild, discharge)
+    results, carries, outputs = traced_once(pure, inputs, body, key, functools.partial(sealed, discharge))
+    discharge.leave(carries, outputs)
+    return results
+
+
+def traced_once(fun: Callable[..., T], args: Values, body: Jaxpr, key: Hashable, run: Function = operator.call) -> T:
+    """`fun(*args)`, from a trace that is kept with `body` under `key`. The trace is evaluated through `run`."""
+    leaves, tree, avals = traces.flat_types(tuple(args))
     entry = _rebuilt(body, key, tree, avals)
     if not entry:
         with jax.disable_jit(False):
-            entry.append(traces.trace_tree(functools.partial(rebuild, discharge), tree, avals))
+            entry.append(traces.trace_tree(fun, tree, avals))
     jaxpr, out_tree = entry[0]
-    outs = sealed(discharge, compat.evaluate, jaxpr, *leaves, keep_lines=False)
-    results, carries, outputs = jax.tree.unflatten(out_tree, outs)
-    discharge.leave(carries, outputs)
-    return results
+    return jax.tree.unflatten(out_tree, run(compat.evaluate, jaxpr, *leaves, keep_lines=compat.EFFECT in jaxpr.effects))
 
 
 def sealed(discharge: Discharge, construct: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:

@@ -64,6 +64,7 @@ class Backward(Handler):
 
     def answer(self, request: Request, args: Values) -> Values:
         address = request.address
+        request.check_in_custom_function()
         if request.is_assertion:
             return ()
         is_users_read = request.is_read and not getattr(request, "is_implicit", False)

@@ -21,6 +21,7 @@ class LateRule(Handler):
     """The handler around a rule that JAX traces after the call of its function has returned."""
 
     def answer(self, request: Request, args: Values) -> Values:
+        request.check_in_custom_function()
         return perform(without_scope(request), *args) if not request.is_assertion else ()
 
 
@@ -38,6 +39,7 @@ class AtCallSite(Handler):
         self.perturbed: dict[Address, list[Any]] = {}
 
     def answer(self, request: Request, args: Values) -> Values:
+        request.check_in_custom_function()
         visible = {compat.identity(trace) for trace in traces.differentiating(self.trace)}
         hidden = {compat.identity(trace) for trace in traces.differentiating(self.call_site)} - visible
         args = [_lower(request, arg, set()) for arg in args]

@@ -1,0 +1,80 @@
+"""Primitives that do nothing until a `vmap` is applied. A body is rewritten before it knows whether one will be."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from _jax_effects import compat
+from _jax_effects.core.markers import marker
+from _jax_effects.core.meshes import axis_names, unsharded
+
+
+def of_first(flags: jax.Array, stacked: jax.Array) -> jax.Array:
+    """The row of `stacked` for the first flag that is set."""
+    flags, stacked = (
+        unsharded(x, axis_names(compat.partitions(jax.typeof(x).sharding.spec)[0])) for x in (flags, stacked)
+    )
+    return lax.dynamic_index_in_dim(stacked, jnp.argmax(flags), keepdims=False, allow_negative_indices=False)
+
+
+def in_any_lane(flag: Any, inside: Hashable = None) -> Any:
+    """Whether `flag` is set in any lane of the `vmap`s that have the tag `inside`, or of all `vmap`s."""
+    return _any_lane_p.bind(flag, inside=inside)
+
+
+def _batch_any(axis_data: Any, values: Any, dims: Any, *, inside: Hashable) -> Any:
+    (flag,), (dim,) = values, dims
+    if dim is not None and (inside is None or inside in compat.tags_of(axis_data)):
+        flag, dim = flag.any(dim), None
+    return in_any_lane(flag, inside), dim
+
+
+_any_lane_p = marker("in_any_lane")
+compat.batching_rules[_any_lane_p] = _batch_any
+
+
+def true_in_some_lane(flag: Any) -> Any:
+    """`flag`, which is known to be set in some lane. Without lanes, it compiles to the constant True."""
+    return _true_p.bind(flag)
+
+
+_true_p = marker("true_in_some_lane")
+compat.batching_rules[_true_p] = lambda _, flags, dims: (_true_p.bind(*flags) if dims[0] is None else flags[0], dims[0])
+compat.lower_as(_true_p, lambda flag: lax.full_like(flag, True), multiple_results=False)
+
+
+def typed_as_common(flag: Any) -> Any:
+    """For a flag that only masks the lanes of a `vmap`, so that it leaves the types in a `shard_map` as they are."""
+    return _common_p.bind(flag) if compat.varying_axes(jax.typeof(flag)) else flag
+
+
+_common_p = marker("typed_as_common")
+_common_p.def_abstract_eval(lambda aval: compat.varying_along(aval, frozenset()))
+
+
+def from_running_lane(is_running: Any, value: Any) -> Any:
+    """`value`, except that a lane that is not running gets that of one that is.
+
+    Under `vmap`, every lane runs both branches of a `cond`. With such inputs, it prolongs no `while_loop`.
+    """
+    return _from_running_p.bind(typed_as_common(is_running), value)
+
+
+def _batch_from_running(axis_data: Any, values: Any, dims: Any) -> Any:
+    (flags, value), (flag_dim, dim) = values, dims
+    if flag_dim is not None and dim is not None and axis_data.size != 0:
+        value, dim = jnp.moveaxis(value, dim, 0), 0
+        mask = lax.expand_dims(flags, range(1, value.ndim))
+        value = jnp.where(mask, value, lax.stop_gradient(of_first(flags, value))[None])
+    return _from_running_p.bind(flags if flag_dim is None else flags.any(), value), dim
+
+
+_from_running_p = compat.Primitive("from_running_lane")
+_from_running_p.def_impl(lambda _, value: value)
+_from_running_p.def_abstract_eval(lambda _, aval: aval)
+compat.register_lowering(_from_running_p, lambda lowering, _, value: [value])
+compat.batching_rules[_from_running_p] = _batch_from_running
+compat.jvp_rules[_from_running_p] = lambda primals, tangents: (_from_running_p.bind(*primals), tangents[1])

@@ -1,0 +1,92 @@
+"""Running code only if a flag is set."""
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import jax
+from jax import lax
+
+from _jax_effects import compat
+from _jax_effects.compat import Eqn, Jaxpr, Values
+from _jax_effects.core import traces
+from _jax_effects.discharge.rebuilding import as_function, discharge_of, sealed
+from _jax_effects.discharge.rules import DischargeContext, Runs
+
+from .across_lanes import from_running_lane, in_any_lane
+from .throws import Masked
+
+T = TypeVar("T")
+
+#: The number of array elements up to which it is quicker to compute than to branch.
+_CHEAP = 4096
+
+
+def all_equations(jaxpr: Jaxpr) -> Iterator[Eqn]:
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for body in compat.bodies_in(eqn.params):
+            yield from all_equations(body)
+
+
+def has_while_loop(jaxpr: Jaxpr) -> bool:
+    return any(eqn.primitive.name == "while" for eqn in all_equations(jaxpr))
+
+
+def is_cheap(jaxpr: Jaxpr) -> bool:
+    """Whether running `jaxpr` and dropping its results is both harmless and quick."""
+    work = sum(math.prod(getattr(aval, "shape", ())) for aval in jaxpr.out_avals)
+    for eqn in all_equations(jaxpr):
+        if eqn.effects or eqn.primitive.name in ("while", "scan") or compat.may_run_python(eqn):
+            return False
+        work += max((math.prod(getattr(var.aval, "shape", ())) for var in (*eqn.invars, *eqn.outvars)), default=0)
+    return isinstance(work, int) and work <= _CHEAP
+
+
+def only_if(flag: Any, run: Callable[..., T], skip: Callable[..., T], *args: Any, in_loop: bool = False) -> T:
+    """`lax.cond(flag, run, skip, *args)` for pure functions, where a lane that skips also takes no step of a loop."""
+    if not traces.is_traced(flag):
+        return (run if flag else skip)(*args)
+    jaxpr, out_tree = traces.trace_call(run, args)
+    body, inputs = compat.without_constants(jaxpr), [*jaxpr.consts, *jax.tree.leaves(args)]
+
+    def skipped() -> Values:
+        return jax.tree.leaves(skip(*args))
+
+    def branch(inputs: Values) -> Values:
+        return lax.cond(flag, lambda: compat.evaluate(body, *inputs), skipped)
+
+    if in_loop and not compat.varying_axes(jax.typeof(flag)) and is_cheap(body):
+        outs = compat.evaluate(body, *(_constant_unless(flag, value) for value in inputs))
+        outs = [new if new is old else lax.select(flag, new, old) for new, old in zip(outs, skipped(), strict=True)]
+    elif has_while_loop(body):
+        inputs = [x if compat.is_ref(jax.typeof(x)) else from_running_lane(flag, x) for x in inputs]
+        outs = lax.cond(in_any_lane(flag), lambda: branch(inputs), skipped)
+    else:
+        outs = branch(inputs)
+    return jax.tree.unflatten(out_tree, outs)
+
+
+def _constant_unless(flag: Any, value: Any) -> Any:
+    """Keeps a NaN in code whose results are dropped from reaching the derivative with respect to `value`."""
+    is_differentiable = traces.is_traced(value) and compat.is_inexact(jax.typeof(value))
+    return lax.select(flag, value, lax.stop_gradient(value)) if is_differentiable else value
+
+
+def run_if(flag: Any, body: Jaxpr, args: Values, otherwise: Values, *, in_loop: bool = False) -> Values:
+    """Runs `body`, with its effects, as a branch. If `flag` is not set, it gives `otherwise`, with zeros for None."""
+    discharge = discharge_of([body], DischargeContext(Runs.MAYBE, diverges=compat.varying_axes(jax.typeof(flag))))
+
+    def defaults() -> Values:
+        return [compat.zeros(aval) if x is None else x for x, aval in zip(otherwise, body.out_avals, strict=True)]
+
+    def run(*inputs: Values) -> Any:
+        return discharge.run(as_function(body), *inputs)
+
+    def skip(_: Values, *inputs: Values) -> Any:
+        return discharge.run(defaults, (), *inputs, body=1)
+
+    inputs = Masked(flag).run(discharge.enter)
+    results, carries, outputs = sealed(discharge, only_if, flag, run, skip, list(args), *inputs, in_loop=in_loop)
+    discharge.leave(carries, outputs)
+    return results
