@@ -8,6 +8,7 @@ import jax
 import matplotlib.pyplot as plt
 
 from .contenders import OURS
+from .handlers import handlers
 from .networks import eager, start_up, steps, tracing
 from .other_effects import other_effects
 from .rare_logs import rare_logs
@@ -15,10 +16,9 @@ from .scaling import footprint, scaling
 from .solvers import solvers
 from .updates import updates
 
-SECTIONS = {
-    section.__name__: section
-    for section in (steps, tracing, start_up, eager, other_effects, updates, rare_logs, solvers, scaling, footprint)
-}
+NETWORKS = steps, tracing, start_up, eager
+FEATURES = other_effects, updates, rare_logs, handlers, solvers
+SECTIONS = {section.__name__: section for section in (*NETWORKS, *FEATURES, scaling, footprint)}
 
 
 def chart(results, path):

@@ -130,8 +130,12 @@ def catch(f: Callable[P, R], clauses: Clauses) -> Callable[P, R]:
 
 
 def _traced(call: Callable[[], Any], clauses: Clauses) -> Any:
+    source = compat.current_source()
+
     def checked() -> Any:
-        checked_type_of(result := call(), "The result of a function under catch")
+        result = call()
+        with compat.at_source(source):
+            checked_type_of(result, "The result of a function under catch")
         return result
 
     item = Catch(clauses)

@@ -231,6 +231,66 @@ def test_fp8(example):
         assert_same(new[f"scale/{kind}"], want, rtol=1e-2, atol=0)
 
 
+def dense(params, name, x, *layer):
+    return x @ params[f"params/{name}/w"][layer] + params[f"params/{name}/b"][layer]
+
+
+def test_early_stopping(example):
+    found = example("early_stopping")
+    xs, optimiser, params = found["xs"], found["optimiser"], found["params"]
+
+    @jax.jit
+    def step(p, moments):
+        loss = lambda p: jnp.mean((dense(p, "out", jnp.tanh(dense(p, "hidden", xs))) - jnp.sin(2 * xs)) ** 2)
+        value, grads = jax.value_and_grad(loss)(p)
+        updates, moments = optimiser.update(grads, moments)
+        return value, jax.tree.map(jnp.add, p, updates), moments
+
+    moments, steps = optimiser.init(params), 0
+    while (result := step(params, moments))[0] >= found["TOLERANCE"]:
+        (_, params, moments), steps = result, steps + 1
+    assert (found["steps"], found["bar"].n) == (steps, steps // 20 * 20)
+    assert_same(fx.split(found["state"], "params/*")[0], params, atol=1e-3)
+
+
+def test_early_exit(example):
+    found = example("early_exit")
+    assert found["accuracy"] > 0.95 and len(np.unique(found["depths"])) > 2
+
+    def by_hand(p):
+        """All layers for all examples, and then a choice."""
+        x, logits = dense(p, "embed", found["xs"]), []
+        for layer in range(found["LAYERS"]):
+            x = x + jnp.tanh(dense(p, "block", x, layer))
+            logits.append(dense(p, "head", x, layer)[:, 0])
+        logits = jnp.stack(logits)
+        last = (jnp.abs(logits) > found["MARGIN"]).at[-1].set(True).argmax(0)
+        losses = jax.nn.softplus(logits) - found["labels"] * logits
+        return jnp.where(jnp.arange(len(logits))[:, None] <= last, losses, 0).sum(0).mean()
+
+    ours = jax.value_and_grad(lambda p: fx.with_state(found["loss"])(p)[0][0])
+    assert_same(jax.jit(ours)(found["params"]), jax.jit(jax.value_and_grad(by_hand))(found["params"]), rtol=1e-3)
+
+
+def test_maml(example):
+    found, key = example("maml"), jax.random.key(2)
+    assert found["losses"][-100:].mean() < found["losses"][:100].mean() / 2
+
+    def error(p, x, y):
+        hidden = jax.nn.relu(dense(p, "second", jax.nn.relu(dense(p, "first", x))))
+        return jnp.mean((dense(p, "out", hidden) - y) ** 2)
+
+    def adapted(p, key):
+        support, query = found["sine_task"](key)
+        return error(jax.tree.map(lambda w, g: w - found["INNER_RATE"] * g, p, jax.grad(error)(p, *support)), *query)
+
+    by_hand = jax.value_and_grad(
+        lambda p: jax.vmap(adapted, (None, 0))(p, jax.random.split(key, found["TASKS"])).mean()
+    )
+    ours, _ = jax.jit(fx.with_state(fx.value_and_grad(found["meta_loss"])))(found["params"], key)
+    assert_same(ours, jax.jit(by_hand)(found["params"]), rtol=1e-3, atol=1e-4)
+
+
 def test_gradient_norms(example):
     found = example("gradient_norms")
     weights, activations = np.asarray(found["state"]["params/linear/w"]), [np.asarray(found["x"])]

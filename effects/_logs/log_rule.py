@@ -117,7 +117,7 @@ class _LogRun(BodyRun):
 
     def close(self) -> tuple[Any, Any]:
         rule = self.rule
-        if rule.ctx.runs is Runs.OR_RULE and _layout(self.blocks) != _layout(rule.blocks):
+        if rule.ctx.runs is Runs.OR_RULE and _layout(self.blocks, rule.capacity) != _layout(rule.blocks, rule.capacity):
             raise only_in_rule(rule.request)
         if not rule.buffered:
             return None, join(self._of_all_branches() if rule.ctx.runs is Runs.MAYBE else self.blocks, rule.capacity)
@@ -139,11 +139,7 @@ class _LogRun(BodyRun):
         return traces.vary(blocks, self.rule.axes)
 
 
-def _layout(blocks: list[Entries]) -> Any:
-    """All that the type of the joined blocks depends on."""
-    return (
-        sum(block.rows for block in blocks),
-        {block.width if block.time is None else None for block in blocks},
-        any(block.count is not None for block in blocks),
-        any(block.mask is not None for block in blocks),
-    )
+def _layout(blocks: list[Entries], capacity: int | None) -> Any:
+    """The structure and shapes of the joined blocks."""
+    joined = blocks and jax.eval_shape(lambda blocks: join(blocks, capacity), jax.tree.map(compat.abstract, blocks))
+    return jax.tree.structure(joined), [leaf.shape for leaf in jax.tree.leaves(joined)]

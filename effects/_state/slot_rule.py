@@ -11,6 +11,7 @@ from _jax_effects.compat import Values
 from _jax_effects.core import traces
 from _jax_effects.core.guards import only_in_rule
 from _jax_effects.core.requests import Request
+from _jax_effects.core.varying import typed_like
 from _jax_effects.discharge.equations import Equation
 from _jax_effects.discharge.rules import BodyRun, DischargeContext, DischargeRule, Runs
 from effects._values.placement import sharded_like
@@ -154,7 +155,7 @@ class _SlotRun(BodyRun):
             differs = any(compat.varying_axes(jax.typeof(value)) - compat.varying_axes(aval) for value, aval in pairs)
             if differs and not request.starts_result:
                 raise request.differs()
-            return values
+            return list(map(typed_like, values, request.type.avals)) if differs else values
         if isinstance(request, Set) and rule.writes:
             cell.write(sharded_like(args, request.type))
         elif isinstance(request, Update) and group_of(request) in rule.updates:

@@ -74,7 +74,7 @@ def _leaves(at):
     if at.derivatives and at.risky:
         kinds += ["rule only"]
     if at.custom and not at.risky and at.derivatives:
-        kinds = [kind for kind in kinds if kind not in ("add", "log", "add at", "max", "min at")]
+        kinds = [kind for kind in kinds if kind not in ("add", "log", "add at", "count at", "max", "min at")]
     return kinds
 
 
@@ -84,8 +84,7 @@ def _throws(at):
 
 def _blocks(at):
     kinds = ["jit", "checkpoint", "scan", "fori", "cond"]
-    # As for a `cond`, plain JAX would put a collective into the transpose of what only some shards run.
-    kinds += ["catch"] * 3 * (not at.sharded or not ("r" in at.derivatives or at.derivative_in_lanes))
+    kinds += ["catch"] * 3
     kinds += ["scope", "reuse"] * (at.scopes < 2)
     kinds += ["while"] * ("r" not in at.derivatives)
     kinds += ["vmap", "vmap"] * (at.lanes < 2)
@@ -95,7 +94,9 @@ def _blocks(at):
     if not at.checks_vma:  # Equinox's own loops fail that check
         kinds += ["bounded while"] + ["lax while"] * ("r" not in at.derivatives)
         # Equinox itself can take one reverse derivative of these, and none across a shard_map.
-        has_derivative = at.derivatives == "r" and not at.sharded
+        # Nor can it under vmap(grad(cond)), if the lanes differ.
+        is_masked = at.derivative_in_lanes and at.per_lane_control
+        has_derivative = at.derivatives == "r" and not at.sharded and not is_masked
         kinds += ["checkpointed while", "checkpointed scan"] * (has_derivative or not at.derivatives)
     return kinds
 

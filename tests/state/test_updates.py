@@ -228,3 +228,21 @@ def test_a_summed_cotangent_cannot_be_matched_with_a_lanes_slot(backward):
     f = in_lanes(with_backward(lambda x: x, backward), in_axes=None, axis_size=4)
     with refused("'w'", "summed"):
         fx.with_state(grad(lambda x: f(x) @ XS))({"w": XS}, F(1))
+
+
+def test_an_indexed_update_in_a_loop_in_a_branch_in_shards(run):
+    def shard(x):
+        def count():
+            lax.while_loop(lambda i: i < 2, lambda i: (add("counts", 1, at=x[0].astype(int)), i + 1)[1], 0)
+
+        lax.cond(get("on"), count, lambda: None)
+        return x
+
+    assert run(sharded(shard), {"counts": np.zeros(6, "i4"), "on": True}, XS)[1]["counts"].tolist() == [
+        0,
+        2,
+        2,
+        2,
+        2,
+        0,
+    ]

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 from jax._src import (
     ad_checkpoint,
     util,
@@ -87,6 +88,11 @@ def scan_parts(params: Params, operands: Values) -> Scan:
         map(len, params["ft_in"].unpack()[:2]) if "ft_in" in params else (params["num_consts"], params["num_carry"])
     )
     return Scan(params["jaxpr"], *util.split_list(operands, [consts, carry]), *map(params.get, Scan._fields[4:]))  # type: ignore
+
+
+def scan(step: Function, init: Any, xs: Any, length: Any, reverse: bool, unroll: Any) -> Any:
+    """`lax.scan` with the options of an equation. It takes a symbolic length only from `xs`."""
+    return jax.lax.scan(step, init, xs, None if jax.tree.leaves(xs) else length, reverse, unroll)
 
 
 class While(NamedTuple):

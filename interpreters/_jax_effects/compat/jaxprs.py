@@ -53,6 +53,12 @@ def evaluate(jaxpr: Jaxpr, *args: Any, keep_lines: bool = True) -> list[Any]:
     return core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *args, propagate_source_info=keep_lines)
 
 
+def bind_equation(eqn: Eqn, operands: Sequence[Any]) -> Sequence[Any]:
+    with eqn.ctx.manager:
+        results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+    return results if eqn.primitive.multiple_results else [results]
+
+
 def writes_refs(jaxpr: Jaxpr) -> bool:
     return any(isinstance(effect, WriteEffect | AccumEffect) for effect in jaxpr.effects)
 

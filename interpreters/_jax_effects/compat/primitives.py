@@ -1,6 +1,7 @@
 """Defining primitives, and telling JAX's own from other libraries'."""
 
 import functools
+import inspect
 import os
 from typing import Any
 
@@ -60,8 +61,10 @@ def transform_as(primitive: Any, jaxpr_of: Function) -> None:
         dots, pairs = iter(results[len(has_tangent) :]), zip(jaxpr.out_avals, has_tangent, strict=True)
         return results[: len(has_tangent)], [next(dots) if has else Zero(aval.to_tangent_aval()) for aval, has in pairs]
 
-    def check(error: Any, enabled: Any, *args: Any, **params: Any) -> Any:
-        return checkify.checkify_jaxpr(jaxpr_of(**params), enabled, error, *args)
+    def check(*args: Any, **params: Any) -> Any:
+        first = int("ctx" in inspect.signature(checkify.checkify_jaxpr).parameters)  # new in JAX 0.12
+        error, enabled, *operands = args[first:]
+        return checkify.checkify_jaxpr(*args[:first], jaxpr_of(**params), enabled, error, *operands)
 
     jvp_rules[primitive], checkify.error_checks[primitive] = jvp, check
 

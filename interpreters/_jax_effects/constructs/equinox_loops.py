@@ -19,8 +19,7 @@ from _jax_effects.core.requests import current_handler
 from _jax_effects.discharge.hoisting import changed_by, hoist
 from _jax_effects.discharge.rebuilding import discharge_of, sealed
 from _jax_effects.discharge.rules import Discharge, DischargeContext, Runs
-from _jax_effects.exits.loops import skipping_steps, step_until_throw, while_until_throw
-from _jax_effects.exits.stretches import shards_that_stop_alone
+from _jax_effects.exits.loops import first_flag, skipping_steps, step_until_throw, while_until_throw
 from _jax_effects.exits.throws import throws_in
 
 from .custom.limits import RuleLimits
@@ -105,7 +104,7 @@ def while_loop(original: Function, /, cond_fun: Function, body_fun: Function, in
     options = options | {"buffers": _within_carry(options.get("buffers"))}
     if any(map(throws_in, jaxprs)):
         loop = functools.partial(while_loop, original, **options)
-        return while_until_throw(loop, test, body, jax.tree.map(jnp.array, init_val), shards_that_stop_alone(*jaxprs))
+        return while_until_throw(loop, test, body, jax.tree.map(jnp.array, init_val), first_flag(*jaxprs))
     verdict = test(jax.tree.map(jnp.array, init_val)) if changed_by(jaxprs[1:]) else None
     discharge = discharge_of(jaxprs, while_context(jaxprs[1]))
     loop = functools.partial(original, **options)
@@ -157,7 +156,7 @@ def _within_flag(buffers: Function | None) -> Function | None:
 
 def _scan_until_throw(loop_with: Function, body: _Traced, types: Any, init: Any, xs: Any) -> Any:
     jaxpr, (tree, avals) = body.trace(*types), types
-    first = traces.vary(jnp.bool_(True), shards_that_stop_alone(jaxpr))
+    first = first_flag(jaxpr)
     stoppable = functools.partial(step_until_throw, body)
     traced, out_tree = traces.trace_tree(
         stoppable, jax.tree_util.treedef_tuple([jax.tree.structure(0), *tree.children()]), (jax.typeof(first), *avals)

@@ -5,19 +5,15 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 
 from _jax_effects import compat
 from _jax_effects.compat import Aval, Jaxpr, Params, Values
-from _jax_effects.core import traces
 from _jax_effects.core.requests import Address, Handler, current_handler
 from _jax_effects.discharge.equations import equations_in
 from _jax_effects.discharge.hoisting import hoist, hoisted_in
-from _jax_effects.discharge.rebuilding import ONCE, as_function, bind_pure, construct_key
+from _jax_effects.discharge.rebuilding import ONCE, as_function, construct_key, enter_and_run
 from _jax_effects.discharge.rules import Discharge, DischargeContext, Runs
-from _jax_effects.exits.loops import scan_while_set, step_until_throw
-from _jax_effects.exits.stretches import shards_that_stop_alone
+from _jax_effects.exits.loops import first_flag, scan_while_set, step_until_throw
 from _jax_effects.exits.throws import throws_in
 
 T = TypeVar("T")
@@ -39,7 +35,7 @@ def discharge_scan(primitive: Any, args: Values, params: Params) -> Values:
     body, consts, init, xs, length, reverse, unroll = compat.scan_parts(params, args)
     key, may_stop = construct_key(primitive, params, body), bool(throws_in(body))
     if may_stop:  # the first carry then says whether the loop goes on
-        init = [traces.vary(jnp.bool_(True), shards_that_stop_alone(body)), *init]
+        init = [first_flag(body), *init]
         body = _stoppable(body, len(consts), len(init) - 1, jax.typeof(init[0]))
     count = len(init)
     handler = current_handler.value
@@ -72,16 +68,18 @@ def discharge_scan(primitive: Any, args: Values, params: Params) -> Values:
             _, *own_outputs = own.run(list, (), *x[1], body=1)
             return list(map(compat.zeros, body.out_avals[count:])), own_outputs, [None] * len(carries)
 
-        scan = functools.partial(scan_while_set, skipped) if may_stop else lax.scan
+        scan = functools.partial(scan_while_set, skipped) if may_stop else compat.scan
         (last, carries), (ys, own_outputs, outputs) = scan(
             step, (init, carries), (xs, own_inputs), length, reverse, unroll
         )
         return ([*last, *ys], own_outputs), carries, outputs
 
     own_inputs = steps.over_steps(own.enter) if steps and own.rules else own.enter()
-    results, own_outputs = bind_pure(shared, [consts, init, xs, own_inputs], rebuild, body, (key, tuple(is_own)))
+    operands, key = [consts, init, xs, own_inputs], (key, tuple(is_own))
+    (results, own_outputs), carries, outputs = enter_and_run(shared, operands, rebuild, body, key)
     if steps and own.rules:
         steps.over_steps(own.leave, *own_outputs)
+    shared.leave(carries, outputs)  # last, since it may throw
     return results[1:] if may_stop else results
 
 

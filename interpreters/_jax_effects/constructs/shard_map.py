@@ -57,7 +57,11 @@ def bind_shard_map(bind: Callable[[Values, Params], Any], args: Values, params: 
     if has_effects or not call.check_vma:
         _check_common(call)
     if not has_effects:
-        return shapes[0].update(list(bind(operands, eqn.primitive.get_bind_params(eqn.params))))
+        # At the top level JAX runs each operation as a `shard_map` of its own, which must not be checked again.
+        handler = None if compat.is_top_level() else current_handler.value
+        return shapes[0].update(
+            list(current_handler.run(handler, bind, operands, eqn.primitive.get_bind_params(eqn.params)))
+        )
     for hoisted in hoisted_in(call.body):
         _hoist(hoisted, operands, call)
     return shapes[0].update(_discharge(call, operands, ONCE))
@@ -110,8 +114,10 @@ def _discharge(call: compat.ShardMap, args: Values, ctx: DischargeContext) -> Va
 def _check_common(call: compat.ShardMap) -> None:
     """Refuses operands that differ between shards. JAX's types cannot tell under `check_vma=False`."""
 
-    def differing(eqn: Eqn, operands: list[Labels]) -> Sequence[Labels] | None:
+    def differing(eqn: Eqn, operands: list[Labels], *, asserts: bool = True) -> Sequence[Labels] | None:
         mixed = NONE.union(*operands)
+        if compat.is_recomputation(eqn.params):  # its forward pass was checked, and residuals all seem to differ
+            return propagate(compat.bodies_in(eqn.params)[0], operands, functools.partial(differing, asserts=False))
         if is_request(eqn):
             request = eqn.params["request"]
             if any(request.must_be_common(axis) for axis in mixed if axis in call.axes):
@@ -120,7 +126,7 @@ def _check_common(call: compat.ShardMap) -> None:
             return [frozenset(filter(request.varies_along, call.axes))] * len(eqn.outvars)
         if eqn.primitive is assume_common_p:
             return [mixed - {eqn.params["axis"]}]
-        if eqn.primitive is assert_common_p and eqn.params["axis"] in mixed:
+        if asserts and eqn.primitive is assert_common_p and eqn.params["axis"] in mixed:
             with compat.at_source(eqn.source_info):
                 raise eqn.params["common_for"].differs()
         if eqn.primitive.name == "pvary":

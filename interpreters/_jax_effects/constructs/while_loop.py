@@ -11,8 +11,7 @@ from _jax_effects.discharge.equations import first_request
 from _jax_effects.discharge.hoisting import changed_by, hoist
 from _jax_effects.discharge.rebuilding import bind_pure, construct_key, discharge_of, traced_once
 from _jax_effects.discharge.rules import Discharge, DischargeContext, Runs
-from _jax_effects.exits.loops import while_until_throw
-from _jax_effects.exits.stretches import shards_that_stop_alone
+from _jax_effects.exits.loops import first_flag, while_until_throw
 from _jax_effects.exits.throws import throws_in
 
 
@@ -25,7 +24,7 @@ def discharge_while(primitive: Any, args: Values, params: Params) -> Values:
     if throws_in(test) or throws_in(body):
 
         def rewritten(args: Values) -> Values:
-            return while_until_throw(lax.while_loop, *_functions(params, args), shards_that_stop_alone(test, body))
+            return while_until_throw(lax.while_loop, *_functions(params, args), first_flag(test, body))
 
         return traced_once(rewritten, [list(args)], body, key)
     hoist(test, test_consts + [None] * len(init))

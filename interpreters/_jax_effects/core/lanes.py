@@ -16,6 +16,7 @@ from _jax_effects import compat
 from . import context, traces
 from .errors import EffectError
 from .markers import marker
+from .meshes import axis_names
 
 #: The axis name given to the `vmap` inside `jacfwd`.
 JACOBIAN_AXIS = "<jacfwd>"
@@ -147,6 +148,13 @@ class CheckedShards(NamedLanes):
 
     def common(self, request: MayDiffer, values: Sequence[Any]) -> list[Any]:
         return [self.gather(value)[0] if self.varies(value) else value for value in values]
+
+
+def communicates_along(eqn: compat.Eqn) -> tuple[Hashable, ...]:
+    """The names of the axes whose lanes all contribute to the result of an equation."""
+    if eqn.primitive is _merge_p:
+        return () if eqn.params["common_for"] else (eqn.params["axis"],)
+    return () if eqn.primitive.name == "axis_index" else axis_names(compat.collective_axes(eqn)[0])
 
 
 def _sum_of_lanes(value: Any, dim: int | None, size: Any) -> Any:

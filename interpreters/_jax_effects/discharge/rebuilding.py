@@ -31,11 +31,15 @@ def discharge_of(bodies: Sequence[Jaxpr], ctx: DischargeContext) -> Discharge:
 
 def bind_pure(discharge: Discharge, args: Values, rebuild: Rebuild, body: Jaxpr, key: Hashable) -> Values:
     """Runs the pure construct. `body` and `key` identify it, so that it is traced and compiled only once."""
-    inputs = list(args), *discharge.enter()
-    pure = functools.partial(rebuild, discharge)
-    results, carries, outputs = traced_once(pure, inputs, body, key, functools.partial(sealed, discharge))
+    results, carries, outputs = enter_and_run(discharge, args, rebuild, body, key)
     discharge.leave(carries, outputs)
     return results
+
+
+def enter_and_run(discharge: Discharge, args: Values, rebuild: Rebuild, body: Jaxpr, key: Hashable) -> Any:
+    """`bind_pure` without the requests that leave the construct. It gives what `rebuild` does."""
+    inputs = list(args), *discharge.enter()
+    return traced_once(functools.partial(rebuild, discharge), inputs, body, key, functools.partial(sealed, discharge))
 
 
 def traced_once(fun: Callable[..., T], args: Values, body: Jaxpr, key: Hashable, run: Function = operator.call) -> T:

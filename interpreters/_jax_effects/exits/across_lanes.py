@@ -10,6 +10,7 @@ from jax import lax
 from _jax_effects import compat
 from _jax_effects.core.markers import marker
 from _jax_effects.core.meshes import axis_names, unsharded
+from _jax_effects.core.varying import typed_like
 
 
 def of_first(flags: jax.Array, stacked: jax.Array) -> jax.Array:
@@ -48,17 +49,14 @@ compat.lower_as(_true_p, lambda flag: lax.full_like(flag, True), multiple_result
 
 def typed_as_common(flag: Any) -> Any:
     """For a flag that only masks the lanes of a `vmap`, so that it leaves the types in a `shard_map` as they are."""
-    return _common_p.bind(flag) if compat.varying_axes(jax.typeof(flag)) else flag
-
-
-_common_p = marker("typed_as_common")
-_common_p.def_abstract_eval(lambda aval: compat.varying_along(aval, frozenset()))
+    return typed_like(flag, compat.scalar_type(bool, frozenset()))
 
 
 def from_running_lane(is_running: Any, value: Any) -> Any:
     """`value`, except that a lane that is not running gets that of one that is.
 
-    Under `vmap`, every lane runs both branches of a `cond`. With such inputs, it prolongs no `while_loop`.
+    Under `vmap`, every lane runs both branches of a `cond`. With such inputs, it prolongs no `while_loop` and fails no
+    check, as that of a solver for too many steps.
     """
     return _from_running_p.bind(typed_as_common(is_running), value)
 

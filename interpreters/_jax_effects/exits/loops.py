@@ -1,7 +1,6 @@
 """Loops that take no step after a throw. Each carries a flag that says whether it goes on."""
 
 import functools
-from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -15,9 +14,15 @@ from _jax_effects.core import traces
 from _jax_effects.core.two_forms import in_two_forms
 
 from .across_lanes import in_any_lane, true_in_some_lane
-from .skipping import is_cheap, only_if
-from .stretches import until_throw
+from .skipping import common_for_collectives, only_if
+from .stretches import shards_that_stop_alone, until_throw
 from .throws import Masked
+
+
+def first_flag(*bodies: Jaxpr) -> Any:
+    """True, in the type that the flag of a loop with these bodies has."""
+    flag = compat.zeros(compat.scalar_type(bool, frozenset()))
+    return traces.vary(lax.bitwise_not(flag), shards_that_stop_alone(*bodies))
 
 
 def step_until_throw(step: Function, goes_on: Any, carry: Any, *args: Any) -> tuple[Any, Any]:
@@ -30,11 +35,11 @@ def step_until_throw(step: Function, goes_on: Any, carry: Any, *args: Any) -> tu
         exits.throw_last()
         return still, jax.tree.unflatten(out_tree, results)
 
-    return Masked(goes_on).run(run)
+    return Masked(common_for_collectives(goes_on, body)).run(run)
 
 
-def while_until_throw(loop: Function, test: Function, body: Function, init: Any, axes: frozenset[Hashable]) -> Any:
-    """`loop(test, body, init)`, where a throw may stop single shards along `axes`. The test moves into the body."""
+def while_until_throw(loop: Function, test: Function, body: Function, init: Any, flag: Any) -> Any:
+    """`loop(test, body, init)`. The test moves into the body, and its verdict is carried in `flag`."""
 
     def advance(value: Any) -> tuple[Any, Any]:
         value = body(value)
@@ -44,7 +49,7 @@ def while_until_throw(loop: Function, test: Function, body: Function, init: Any,
         still, (value, verdict) = step_until_throw(advance, carry[1], carry[0])
         return value, lax.bitwise_and(still, verdict)
 
-    return loop(lambda carry: carry[1], step, (init, traces.vary(jnp.asarray(test(init)), axes)))[0]
+    return loop(lambda carry: carry[1], step, (init, lax.bitwise_and(flag, test(init))))[0]
 
 
 def skipping_steps(step: Function, skipped: Function) -> Function:
@@ -72,7 +77,7 @@ def scan_while_set(
         return skipping_steps(replay, skipped)
 
     def as_scan(consts: Values, init: Any, xs: Any) -> Any:
-        return lax.scan(_with_few_residuals(step_with(consts), body), init, xs, length, reverse, unroll)
+        return compat.scan(_with_few_residuals(step_with(consts), body), init, xs, length, reverse, unroll)
 
     def as_while_loop(consts: Values, init: Any, xs: Any) -> Any:
         return _while_set(step_with(consts), init, xs, jax.vmap(skipped, axis_size=length)(xs), length, reverse)
@@ -83,17 +88,15 @@ def scan_while_set(
 
 
 def _with_few_residuals(step: Function, body: Jaxpr) -> Function:
-    """The derivative of a `cond` would save the loop's constants at each step, and a checkpoint does not."""
-    if is_cheap(body) or compat.has_side_effects(body):
-        return step
-    return jax.checkpoint(step, prevent_cse=False, policy=jax.checkpoint_policies.dots_saveable)
+    """The derivative of a branch would save the loop's constants at each step, and a checkpoint does not."""
+    return step if compat.has_side_effects(body) else jax.checkpoint(step, prevent_cse=False)
 
 
 def _while_set(step: Function, init: Any, xs: Any, ys: Any, length: Any, reverse: bool) -> Any:
     """The loop ends for all lanes at once. Otherwise `vmap` would select between two copies of `ys` at each step."""
 
     def goes_on(state: Any) -> Any:
-        return lax.bitwise_and(state[0] < length, in_any_lane(jax.tree.leaves(state[1])[0]))
+        return lax.bitwise_and(state[0] < jnp.asarray(length, np.int32), in_any_lane(jax.tree.leaves(state[1])[0]))
 
     def advance(state: Any) -> Any:
         count, carry, ys = state

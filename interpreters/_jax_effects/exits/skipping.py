@@ -1,7 +1,8 @@
 """Running code only if a flag is set."""
 
+import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -10,6 +11,9 @@ from jax import lax
 from _jax_effects import compat
 from _jax_effects.compat import Eqn, Jaxpr, Values
 from _jax_effects.core import traces
+from _jax_effects.core.errors import EffectError, refusal
+from _jax_effects.core.lanes import NamedLanes, communicates_along
+from _jax_effects.core.varying import evaluate_varying, typed_like, vary_arrays
 from _jax_effects.discharge.rebuilding import as_function, discharge_of, sealed
 from _jax_effects.discharge.rules import DischargeContext, Runs
 
@@ -29,8 +33,9 @@ def all_equations(jaxpr: Jaxpr) -> Iterator[Eqn]:
             yield from all_equations(body)
 
 
-def has_while_loop(jaxpr: Jaxpr) -> bool:
-    return any(eqn.primitive.name == "while" for eqn in all_equations(jaxpr))
+def needs_real_inputs(jaxpr: Jaxpr) -> bool:
+    """Whether `jaxpr` might never end, or raise an error, on the leftover values of a lane that has stopped."""
+    return any(eqn.primitive.name == "while" or compat.may_run_python(eqn) for eqn in all_equations(jaxpr))
 
 
 def is_cheap(jaxpr: Jaxpr) -> bool:
@@ -43,28 +48,53 @@ def is_cheap(jaxpr: Jaxpr) -> bool:
     return isinstance(work, int) and work <= _CHEAP
 
 
+@dataclasses.dataclass(frozen=True)
+class _Collective:
+    name: str
+    axis: Hashable
+
+    def differs(self) -> EffectError:
+        return refusal(
+            f"A throw may stop some lanes along {self.axis!r} and not others, but a later {self.name} needs them all. "
+            "Give all lanes one condition with lax.pmax, or put the catch outside the vmap or shard_map."
+        )
+
+
+def common_for_collectives(flag: Any, body: Jaxpr) -> Any:
+    """`flag`, which has to be the same along each axis that `body` communicates along."""
+    found = {axis: eqn for eqn in all_equations(body) for axis in communicates_along(eqn) if compat.axis_is_bound(axis)}
+    for axis, eqn in found.items():
+        with compat.at_source(eqn.source_info):
+            (flag,) = NamedLanes(axis).common(_Collective(eqn.primitive.name, axis), [flag])
+    return flag
+
+
 def only_if(flag: Any, run: Callable[..., T], skip: Callable[..., T], *args: Any, in_loop: bool = False) -> T:
-    """`lax.cond(flag, run, skip, *args)` for pure functions, where a lane that skips also takes no step of a loop."""
+    """`lax.cond(flag, run, skip, *args)` for pure functions, where a lane that skips cannot hold up the others."""
     if not traces.is_traced(flag):
         return (run if flag else skip)(*args)
     jaxpr, out_tree = traces.trace_call(run, args)
     body, inputs = compat.without_constants(jaxpr), [*jaxpr.consts, *jax.tree.leaves(args)]
 
+    flag = common_for_collectives(flag, body)
+    axes, otherwise = compat.varying_axes(jax.typeof(flag)), traces.trace_call(skip, args)[0]
+    operands = vary_arrays(inputs, axes), vary_arrays([*otherwise.consts, *jax.tree.leaves(args)], axes)
+
     def skipped() -> Values:
-        return jax.tree.leaves(skip(*args))
+        return evaluate_varying(axes, compat.without_constants(otherwise), *operands[1])
 
     def branch(inputs: Values) -> Values:
-        return lax.cond(flag, lambda: compat.evaluate(body, *inputs), skipped)
+        return lax.cond(flag, lambda: evaluate_varying(axes, body, *inputs), skipped)
 
-    if in_loop and not compat.varying_axes(jax.typeof(flag)) and is_cheap(body):
-        outs = compat.evaluate(body, *(_constant_unless(flag, value) for value in inputs))
+    if in_loop and is_cheap(body):
+        outs = evaluate_varying(axes, body, *(_constant_unless(flag, value) for value in operands[0]))
         outs = [new if new is old else lax.select(flag, new, old) for new, old in zip(outs, skipped(), strict=True)]
-    elif has_while_loop(body):
-        inputs = [x if compat.is_ref(jax.typeof(x)) else from_running_lane(flag, x) for x in inputs]
+    elif needs_real_inputs(body):
+        inputs = [x if compat.is_ref(jax.typeof(x)) else from_running_lane(flag, x) for x in operands[0]]
         outs = lax.cond(in_any_lane(flag), lambda: branch(inputs), skipped)
     else:
-        outs = branch(inputs)
-    return jax.tree.unflatten(out_tree, outs)
+        outs = branch(operands[0])
+    return jax.tree.unflatten(out_tree, list(map(typed_like, outs, body.out_avals)))
 
 
 def _constant_unless(flag: Any, value: Any) -> Any:
@@ -83,8 +113,8 @@ def run_if(flag: Any, body: Jaxpr, args: Values, otherwise: Values, *, in_loop: 
     def run(*inputs: Values) -> Any:
         return discharge.run(as_function(body), *inputs)
 
-    def skip(_: Values, *inputs: Values) -> Any:
-        return discharge.run(defaults, (), *inputs, body=1)
+    def skip(_: Values, given: Values, carries: Values) -> Any:
+        return discharge.run(defaults, (), given, carries, body=1)
 
     inputs = Masked(flag).run(discharge.enter)
     results, carries, outputs = sealed(discharge, only_if, flag, run, skip, list(args), *inputs, in_loop=in_loop)

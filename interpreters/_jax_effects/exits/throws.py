@@ -83,8 +83,8 @@ class IsRunning(_ToCatch, name="is_running"):
 
     def differs(self) -> EffectError:
         return refusal(
-            f"The throw of {self} has to stop all shards, but it is in a loop or branch that only some of them run, and "
-            "more follows it there. Put the catch inside the shard_map, or give all shards one condition with "
+            f"The throw of {self} has to stop all shards, but it is in a loop or branch that only some of them run, "
+            "and more follows it there. Put the catch inside the shard_map, or give all shards one condition with "
             "lax.pmax."
         )
 
@@ -98,10 +98,10 @@ class Masked(Handler):
     def answer(self, request: Request, args: Values) -> Values:
         if not isinstance(request, IsRunning):
             return perform(request, *args)
-        flags = [self.flag]
+        flag = self.flag
         for axis in request.shards:  # shards that skip the code would never join its collective
-            flags = NamedLanes(axis).common(request, flags)
-        return [lax.bitwise_and(*perform(request), typed_as_common(*flags))]
+            (flag,) = NamedLanes(axis).common(request, [flag])
+        return [lax.bitwise_and(perform(request)[0], typed_as_common(flag))]
 
     def handles(self, request: Request) -> bool:
         return isinstance(request, IsRunning)
