@@ -7,7 +7,7 @@ from jax import lax
 from jax.sharding import AxisType
 
 import effects as fx
-from tests.helpers import XS, F, add, assert_same, get, make_mesh, put, refused, sharded
+from tests.helpers import XS, F, add, assert_same, draw, get, make_mesh, put, refused, seeded, sharded
 
 CAUGHT = {"stop": lambda value: 2 * value}
 INPUTS = np.array([-1, 1.5, 2, 90], "f4")
@@ -64,6 +64,15 @@ def test_the_earliest_throw_stops_all_lanes(lanes):
 
     # The last lane is the first to fall below 1, and one step later it would make a NaN.
     assert_same(jax.jit(jax.value_and_grad(total))(F(1.5)), jax.value_and_grad(by_hand)(F(1.5), F(1.25)))
+
+
+def test_a_draw_after_a_throw_in_shards_under_a_vmap(run):
+    def shard(x):
+        fx.throw("stop", x, when=x < 0)
+        return draw() + 0 * x
+
+    ys, _ = run(jax.vmap(shards(fx.catch(shard, CAUGHT))), seeded(), np.stack([INPUTS, XS]))
+    assert ys[0, 0] == -2 and len(np.unique(ys)) == 8
 
 
 def test_lanes_along_an_explicit_axis():

@@ -32,23 +32,29 @@ _unvary_p.def_abstract_eval(lambda aval, axes: compat.varying_along(aval, compat
 compat.register_linear(_unvary_p, _refuse_transpose)
 
 
-def vary_arrays(values: Values, axes: frozenset[Hashable]) -> list[Any]:
+def _vary_arrays(values: Values, axes: frozenset[Hashable]) -> list[Any]:
     return [value if compat.is_ref(jax.typeof(value)) else traces.vary(value, axes) for value in values]
 
 
-def evaluate_varying(axes: frozenset[Hashable], jaxpr: Jaxpr, *args: Any) -> list[Any]:
-    """Evaluates `jaxpr` with every value varying along `axes`.
+def with_varying_inputs(axes: frozenset[Hashable], jaxpr: Jaxpr, args: Values) -> tuple[Jaxpr, list[Any]]:
+    """A jaxpr without constants in which every value varies along `axes`, and the inputs that make it `jaxpr(*args)`.
 
     Where a common value meets a varying one, the transpose has a `psum`. In a branch that only some shards take, that
-    would never finish. So the arguments are cast outside the branch, and nothing inside it is common.
+    would never finish. So the inputs are cast outside the branch, and nothing inside it is common.
     """
-    if not axes:
-        return compat.evaluate(jaxpr, *args)
+    for _ in range(2 if axes else 0):  # the first round brings out the constants of inner calls
+        args = _vary_arrays([*jaxpr.consts, *args], axes)
+        retyped = functools.partial(_evaluate_varying, axes, compat.without_constants(jaxpr))
+        jaxpr = compat.trace_flat(retyped, list(map(jax.typeof, args)))
+    return compat.without_constants(jaxpr), [*jaxpr.consts, *args]
+
+
+def _evaluate_varying(axes: frozenset[Hashable], jaxpr: Jaxpr, *args: Any) -> list[Any]:
     jaxpr = compat.closed(jaxpr)
     values = dict(zip([*jaxpr.jaxpr.constvars, *jaxpr.jaxpr.invars], [*jaxpr.consts, *args], strict=True))
 
     def read(atoms: Values) -> list[Any]:
-        return vary_arrays([values[atom] if isinstance(atom, compat.Var) else atom.val for atom in atoms], axes)
+        return _vary_arrays([values[atom] if isinstance(atom, compat.Var) else atom.val for atom in atoms], axes)
 
     for eqn in jaxpr.eqns:
         with compat.at_source(eqn.source_info):
@@ -58,7 +64,7 @@ def evaluate_varying(axes: frozenset[Hashable], jaxpr: Jaxpr, *args: Any) -> lis
 
 def _bind_varying(axes: frozenset[Hashable], eqn: Eqn, operands: Values) -> Values:
     name, params = eqn.primitive.name, eqn.params
-    bodies = [functools.partial(evaluate_varying, axes, body) for body in compat.bodies_in(params)]
+    bodies = [functools.partial(_evaluate_varying, axes, body) for body in compat.bodies_in(params)]
     if name == "pvary":
         return traces.vary(list(operands), frozenset(params["axes"]))
     if name == "jit":

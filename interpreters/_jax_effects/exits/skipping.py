@@ -13,7 +13,7 @@ from _jax_effects.compat import Eqn, Jaxpr, Values
 from _jax_effects.core import traces
 from _jax_effects.core.errors import EffectError, refusal
 from _jax_effects.core.lanes import NamedLanes, communicates_along
-from _jax_effects.core.varying import evaluate_varying, typed_like, vary_arrays
+from _jax_effects.core.varying import typed_like, with_varying_inputs
 from _jax_effects.discharge.rebuilding import as_function, discharge_of, sealed
 from _jax_effects.discharge.rules import DischargeContext, Runs
 
@@ -73,28 +73,27 @@ def only_if(flag: Any, run: Callable[..., T], skip: Callable[..., T], *args: Any
     """`lax.cond(flag, run, skip, *args)` for pure functions, where a lane that skips cannot hold up the others."""
     if not traces.is_traced(flag):
         return (run if flag else skip)(*args)
+    axes = compat.varying_axes(jax.typeof(flag))
     jaxpr, out_tree = traces.trace_call(run, args)
-    body, inputs = compat.without_constants(jaxpr), [*jaxpr.consts, *jax.tree.leaves(args)]
-
-    flag = common_for_collectives(flag, body)
-    axes, otherwise = compat.varying_axes(jax.typeof(flag)), traces.trace_call(skip, args)[0]
-    operands = vary_arrays(inputs, axes), vary_arrays([*otherwise.consts, *jax.tree.leaves(args)], axes)
+    flag = common_for_collectives(flag, jaxpr)
+    body, inputs = with_varying_inputs(axes, jaxpr, jax.tree.leaves(args))
+    otherwise, its_inputs = with_varying_inputs(axes, traces.trace_call(skip, args)[0], jax.tree.leaves(args))
 
     def skipped() -> Values:
-        return evaluate_varying(axes, compat.without_constants(otherwise), *operands[1])
+        return compat.evaluate(otherwise, *its_inputs)
 
     def branch(inputs: Values) -> Values:
-        return lax.cond(flag, lambda: evaluate_varying(axes, body, *inputs), skipped)
+        return lax.cond(flag, lambda: compat.evaluate(body, *inputs), skipped)
 
     if in_loop and is_cheap(body):
-        outs = evaluate_varying(axes, body, *(_constant_unless(flag, value) for value in operands[0]))
+        outs = compat.evaluate(body, *(_constant_unless(flag, value) for value in inputs))
         outs = [new if new is old else lax.select(flag, new, old) for new, old in zip(outs, skipped(), strict=True)]
     elif needs_real_inputs(body):
-        inputs = [x if compat.is_ref(jax.typeof(x)) else from_running_lane(flag, x) for x in operands[0]]
+        inputs = [x if compat.is_ref(jax.typeof(x)) else from_running_lane(flag, x) for x in inputs]
         outs = lax.cond(in_any_lane(flag), lambda: branch(inputs), skipped)
     else:
-        outs = branch(operands[0])
-    return jax.tree.unflatten(out_tree, list(map(typed_like, outs, body.out_avals)))
+        outs = branch(inputs)
+    return jax.tree.unflatten(out_tree, list(map(typed_like, outs, jaxpr.out_avals)))
 
 
 def _constant_unless(flag: Any, value: Any) -> Any:
