@@ -165,14 +165,18 @@ def _widened(x: jax.Array) -> jax.Array:
     return _as(x, _common_dtype(x, np.float32(0)))
 
 
-def _normalised(x: jax.Array, mean: Any, var: Any, scale: Any, bias: Any, epsilon: Any, axis: int) -> jax.Array:
+def _scaled(deviation: jax.Array, var: Any, scale: Any, bias: Any, epsilon: Any, axis: int) -> jax.Array:
+    dtype = deviation.dtype
+    factor = lax.mul(lax.rsqrt(lax.add(_as(var, dtype), _as(epsilon, dtype))), _as(scale, dtype))
+    return lax.add(lax.mul(deviation, _along(factor, deviation, axis)), _along(bias, deviation, axis))
+
+
+@functools.partial(jax.jit, static_argnums=6)
+@context_free
+def _normalise(x: jax.Array, mean: Any, var: Any, scale: Any, bias: Any, epsilon: Any, axis: int) -> jax.Array:
     wide = _widened(x)
-    factor = lax.mul(lax.rsqrt(lax.add(_as(var, wide.dtype), _as(epsilon, wide.dtype))), _as(scale, wide.dtype))
-    y = lax.add(lax.mul(lax.sub(wide, _along(mean, wide, axis)), _along(factor, wide, axis)), _along(bias, wide, axis))
+    y = _scaled(lax.sub(wide, _along(mean, wide, axis)), var, scale, bias, epsilon, axis)
     return _as(y, _common_dtype(x, scale, bias))
-
-
-_normalise = jax.jit(context_free(_normalised), static_argnums=6)
 
 
 @functools.partial(jax.jit, static_argnums=(7, 8))
@@ -196,7 +200,7 @@ def _train(
         kept, one = _as(momentum, new.dtype), _as(1, new.dtype)
         return _as(lax.add(lax.mul(kept, _as(old, new.dtype)), lax.mul(lax.sub(one, kept), new)), old.dtype)
 
-    y = _normalised(x, batch_mean, batch_var, scale, bias, epsilon, axis)
+    y = _as(_scaled(deviation, batch_var, scale, bias, epsilon, axis), _common_dtype(x, scale, bias))
     return y, running(mean, batch_mean), running(var, batch_var)
 
 
