@@ -20,7 +20,7 @@ from _jax_effects.exits.stretches import Exit, until_throw, with_throws_last
 from _jax_effects.exits.throws import Throw
 
 from ._first_use import check_jax
-from ._state.declarations import GrowingSlotTable
+from ._state.growing import is_inside_init
 from ._values.conversion import as_leaves
 from ._values.placement import sharded_like
 from ._values.value_types import SlotType, checked_type_of, type_of
@@ -45,10 +45,6 @@ def _as_flag(when: Any, name: str) -> jax.Array:
             "use .any() or .all()."
         )
     return jnp.asarray(when).astype(bool)
-
-
-def _is_initializing() -> bool:
-    return any(isinstance(item, GrowingSlotTable) for item in context.current().items)
 
 
 def throw(name: str, value: Any = None, *, when: Any = True) -> None:
@@ -76,7 +72,7 @@ def throw(name: str, value: Any = None, *, when: Any = True) -> None:
     flag, kind = _as_flag(when, name), checked_type_of(value, f"The value of the throw of '{name}'")
     catches = (item for item in reversed(context.current().items) if isinstance(item, Catch))
     target = next((item for item in catches if name in item.names), None)
-    if _is_initializing():
+    if is_inside_init():
         if isinstance(target, _NotedThrows):
             target.thrown.append((name, kind))
         return
@@ -123,7 +119,7 @@ def catch(f: Callable[P, R], clauses: Clauses) -> Callable[P, R]:
     @traces.wraps(f)
     def caught(*args: P.args, **kwargs: P.kwargs) -> R:
         check_jax()
-        run = _as_if_nothing_threw if _is_initializing() else _in_python if traces.runs_in_python() else _traced
+        run = _as_if_nothing_threw if is_inside_init() else _in_python if traces.runs_in_python() else _traced
         return run(functools.partial(f, *args, **kwargs), clauses)
 
     return caught

@@ -13,7 +13,17 @@ from tests.helpers import ROOT
 
 PUBLIC = {name: getattr(fx, name) for name in fx.__all__ if name != "nn"}
 PUBLIC |= {f"nn.{name}": getattr(fx.nn, name) for name in fx.nn.__all__}
-METHODS = ["Log.trim", "Stateful.init", "Stateful.describe", "Stateful.make_jaxpr", "Store.jit", "Store.copy"]
+METHODS = [
+    "Log.trim",
+    "Stateful.init",
+    "Stateful.init_from",
+    "Stateful.jit",
+    "Store.run",
+    "Stateful.describe",
+    "Stateful.make_jaxpr",
+    "Store.jit",
+    "Store.copy",
+]
 PUBLIC |= {name: getattr(PUBLIC[name.split(".")[0]], name.split(".")[1]) for name in METHODS}
 
 

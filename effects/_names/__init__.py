@@ -1,1 +1,1 @@
-"""The names of slots and logs: `scopes` prefix them, and `patterns` select among them."""
+"""The names of slots and logs: `scopes` prefix them, `patterns` select among them, and `nearest` corrects typos."""

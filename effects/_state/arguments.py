@@ -1,25 +1,27 @@
 """Slots as arguments: `value_and_grad` and `lift` run a function with given values in place of the stored ones."""
 
+import functools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import jax
 
 from _jax_effects import compat
-from _jax_effects.compat import Values
+from _jax_effects.compat import Jaxpr, Values
 from _jax_effects.core import context, traces
 from _jax_effects.core.errors import EffectError, refusal
 from _jax_effects.core.requests import Address, Request, perform
 from _jax_effects.discharge.capture import SubstituteReads
 from _jax_effects.discharge.equations import Equation, equations_in
 from _jax_effects.discharge.hoisting import hoist
-from effects._names.patterns import Pattern, as_dict, check_pattern, matches
+from effects._names.patterns import Pattern, as_dict, check_pattern
 from effects._names.scopes import relative_to, root_of
 from effects._values.conversion import as_leaves
 from effects._values.value_types import SlotType, checked_type_of
 
-from .calls import matching_places
-from .initialization import trace_on_arrays
+from .abstract_calls import trace_on_arrays
+from .calls import matching_places, names_matching
+from .growing import is_inside_init
 from .slot_requests import Get, Set, SlotRequest
 from .slots import Options, SlotTable
 from .updates import Update
@@ -30,6 +32,16 @@ R = TypeVar("R")
 
 def _values_of(reads: Mapping[str, Get]) -> dict[str, Any]:
     return {name: jax.tree.unflatten(read.type.tree, perform(read)) for name, read in reads.items()}
+
+
+def _trace_effects(f: Callable[..., Any], args: Values) -> tuple[Jaxpr, list[Any]]:
+    """The jaxpr of a call that is not made, and the arrays among its arguments."""
+
+    def without_result(*args: Any) -> None:
+        f(*args)
+
+    jaxpr, _, arrays = trace_on_arrays(without_result, args, {})
+    return jaxpr, arrays
 
 
 class _WithValues(SubstituteReads):
@@ -44,7 +56,7 @@ class _WithValues(SubstituteReads):
     def answer(self, request: Request, args: Values) -> Values:
         if self.handles(request):
             self.before_change(request)
-        return super().answer(request, args)
+        return perform(request, *args) if request.hoisted else super().answer(request, args)
 
     def handles(self, request: Request) -> bool:
         return request.mutates and request.address in self.values
@@ -84,6 +96,8 @@ def value_and_grad(
 
     @traces.wraps(f)
     def differentiated(*args: Any, **kwargs: Any) -> Any:
+        if is_inside_init():
+            _trace_effects(functools.partial(f, *args, **kwargs), ())  # to find the slots that it declares
         places = matching_places(wrt, "value_and_grad")
         if not places:
             raise refusal(f"No slot matches {wrt!r}, so there is nothing to differentiate. Check wrt=.")
@@ -137,14 +151,14 @@ def _reads_matching(pattern: Pattern, equations: list[Equation]) -> dict[str, Ge
     for request in (equation.request for equation in equations):
         if isinstance(request, Get) and not (request.is_implicit or request.starts_result):
             scope = root_of(current)[len(roots[request.address.owner]) :]
-            if matches(pattern, name := relative_to(scope, request.address.name) or request.address.name):
-                reads.setdefault(name, request)
+            reads.setdefault(relative_to(scope, request.address.name) or request.address.name, request)
+    reads = {name: reads[name] for name in names_matching(pattern, sorted(reads))}
     lifted = {read.address for read in reads.values()}
     for equation in (equation for equation in equations if equation.request.mutates):
         if equation.request.address in lifted:
             with compat.at_source(equation.source):
                 raise _changes_lifted(equation.request)
-    return dict(sorted(reads.items()))
+    return reads
 
 
 def _checked_slots(slots: Any, types: Mapping[str, SlotType]) -> dict[str, Any]:
@@ -196,10 +210,7 @@ def lift(
     current.depend_on_scope_name()
     scope = current.path[len(root_of(current)) :]
 
-    def without_result(*args: Any) -> None:
-        f(*args)  # type: ignore
-
-    jaxpr, _, arrays = trace_on_arrays(without_result, args, {})
+    jaxpr, arrays = _trace_effects(f, args)
     hoist(jaxpr, [None if isinstance(array, jax.ShapeDtypeStruct) else array for array in arrays])
     reads = _reads_matching(wrt, equations_in([jaxpr]))
     types = {name: read.type for name, read in reads.items()}

@@ -1,20 +1,22 @@
 """The calls that read and change state."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from _jax_effects import compat
+from _jax_effects.core import context
 from _jax_effects.core.errors import refusal
 from _jax_effects.core.requests import perform
 from _jax_effects.core.shared_axes import as_shared
 from effects._names.patterns import Pattern, as_dict, check_pattern, matches
-from effects._names.scopes import PARAMS, check_name
+from effects._names.scopes import PARAMS, check_name, current_scope, root_of
 from effects._operations import operation
 from effects._values.conversion import as_leaves
 from effects._values.placement import sharded_like
 from effects._values.value_types import LEAF, checked_type_of
 
-from .declarations import GrowingSlotTable, declare, is_initializer, is_initializing, note_written
+from .declarations import declare, is_initializer, is_initializing, note_written
+from .growing import GrowingSlotTable
 from .indexing import rows_at
 from .locating import SlotPlace, locate, visible_names
 from .rows import Rows
@@ -28,12 +30,12 @@ class _NoInit:
 
 
 #: The default of `init`, for which None is a value like any other.
-_NO_INIT: Any = _NoInit()
+NO_INIT: Any = _NoInit()
 
 
-def _find(name: str, init: Any = _NO_INIT, prefix: str = "") -> SlotPlace:
+def _find(name: str, init: Any = NO_INIT, prefix: str = "") -> SlotPlace:
     place = locate(check_name(name, "slot"), prefix)
-    if init is not _NO_INIT and is_initializing(place):
+    if init is not NO_INIT and is_initializing(place):
         declare(place, init)
     return place
 
@@ -53,7 +55,7 @@ def _prepared_write(place: SlotPlace, value: Any) -> tuple[Set, list[Any]]:
 
 
 @operation
-def get_state(name: str, init: Any = _NO_INIT) -> Any:
+def get_state(name: str, init: Any = NO_INIT) -> Any:
     """Reads a slot.
 
     Args:
@@ -101,7 +103,7 @@ def set_state(name: str, value: Any, *, at: Any = None) -> None:
 
 
 @operation
-def add_state(name: str, delta: Any, init: Any = _NO_INIT, shared: Any = False, *, at: Any = None) -> None:
+def add_state(name: str, delta: Any, init: Any = NO_INIT, shared: Any = False, *, at: Any = None) -> None:
     """Adds to a slot. Under `vmap` or `shard_map`, each lane adds its own `delta`.
 
     Args:
@@ -125,7 +127,7 @@ def add_state(name: str, delta: Any, init: Any = _NO_INIT, shared: Any = False, 
 
 
 @operation
-def max_state(name: str, value: Any, init: Any = _NO_INIT, *, at: Any = None) -> None:
+def max_state(name: str, value: Any, init: Any = NO_INIT, *, at: Any = None) -> None:
     """Keeps the elementwise maximum of a slot and `value`. Each lane that makes the call contributes.
 
     Args:
@@ -148,7 +150,7 @@ def max_state(name: str, value: Any, init: Any = _NO_INIT, *, at: Any = None) ->
 
 
 @operation
-def min_state(name: str, value: Any, init: Any = _NO_INIT, *, at: Any = None) -> None:
+def min_state(name: str, value: Any, init: Any = NO_INIT, *, at: Any = None) -> None:
     """Keeps the elementwise minimum of a slot and `value`. Each lane that makes the call contributes.
 
     Args:
@@ -228,7 +230,7 @@ def param(name: str, init: Any, shape: Sequence[int] | None = None) -> Any:
         raise refusal(f"The shape of the parameter '{name}' must be a tuple of sizes. Got {shape!r}.")
     shape = tuple(shape)
     place = locate(check_name(name, "slot"), PARAMS)
-    if is_initializing(place):
+    if init is not NO_INIT and is_initializing(place):
         declare(place, (lambda key: init(key, shape)) if is_initializer(init) else init)
     value = _read(place)
     if getattr(value, "shape", None) != shape:
@@ -240,20 +242,24 @@ def param(name: str, init: Any, shape: Sequence[int] | None = None) -> Any:
 
 
 def matching_places(pattern: Pattern, caller: str) -> dict[str, SlotPlace]:
-    check_pattern(pattern)
+    pattern = check_pattern(pattern)
     names, tables = visible_names()
     if not tables:
         raise refusal(f"Nothing handles '{caller}'. Call this code inside fx.with_state.")
-    _refuse_under_init(tables, caller)
-    return {name: locate(name, full=True) for name in names if matches(pattern, name)}
+    for table in (table for table in tables if isinstance(table, GrowingSlotTable)):
+        table.note_search(pattern, root_of(context.current()))
+    return {name: locate(name, full=True) for name in names_matching(pattern, names)}
 
 
-def _refuse_under_init(tables: Sequence[Any], caller: str) -> None:
-    if any(isinstance(table, GrowingSlotTable) for table in tables):
-        raise refusal(
-            f"'{caller}' needs the whole state, which .init is still finding. Call .init on the model alone, then "
-            'add other slots with |, as in state | {"opt": ...}.'
-        )
+def names_matching(pattern: Pattern, names: Collection[str]) -> list[str]:
+    """The full names that match. If there are none, the pattern must not be one that was meant for this scope."""
+    found = [name for name in names if matches(pattern, name)]
+    scope = "" if found else current_scope()
+    for text in check_pattern(pattern) if scope else ():
+        full = f"{PARAMS}{scope}/{text.removeprefix(PARAMS)}" if text.startswith(PARAMS) else f"{scope}/{text}"
+        if any(matches(full, name) for name in names):
+            raise refusal(f"No slot matches {text!r}. Patterns are for full names, whatever the scope: use {full!r}.")
+    return found
 
 
 def get_states(pattern: Pattern) -> dict[str, Any]:
@@ -266,7 +272,7 @@ def get_states(pattern: Pattern) -> dict[str, Any]:
         A dict of the matching slots, under their full names.
 
     Raises:
-        EffectError: Outside `with_state`, or under `.init`.
+        EffectError: Outside `with_state`, or if nothing matches but something would relative to the scope.
 
     Example:
         >>> import effects as fx
@@ -283,7 +289,7 @@ def set_states(slots: Mapping[str, Any]) -> None:
         slots: Maps full names to new values, as `get_states` gives them.
 
     Raises:
-        EffectError: As for `set_state`, and under `.init`.
+        EffectError: As for `set_state`.
 
     Example:
         >>> import effects as fx
@@ -292,6 +298,5 @@ def set_states(slots: Mapping[str, Any]) -> None:
     """
     slots = as_dict(slots)
     places = [locate(name, full=True) for name in slots]
-    _refuse_under_init([place.table for place in places], "set_states")
     for request, leaves in [_prepared_write(place, value) for place, value in zip(places, slots.values(), strict=True)]:
         perform(request, *leaves)

@@ -13,18 +13,18 @@ from _jax_effects import compat
 from _jax_effects.compat import Aval, Jaxpr, Values
 from _jax_effects.core import traces
 from _jax_effects.core.errors import EffectError, refusal
-from _jax_effects.core.requests import perform
+from _jax_effects.core.requests import Address, Request, perform
 from _jax_effects.core.traces import is_traced
 from _jax_effects.discharge.capture import close_over_reads
 from _jax_effects.discharge.dataflow import needed_for
 from _jax_effects.discharge.hoisting import HoistedRule, hoist
 from _jax_effects.discharge.rules import discharge_rules
 from effects._values.conversion import as_leaves
-from effects._values.value_types import SlotType, checked_type_of, type_of
+from effects._values.value_types import LEAF, SlotType, checked_type_of, type_of
 
+from .growing import GrowingSlotTable
 from .locating import SlotPlace
-from .slot_requests import SlotRequest
-from .slots import Options, SlotTable
+from .slot_requests import Set, SlotRequest
 from .updates import Add
 
 
@@ -64,34 +64,6 @@ class Declare(SlotRequest, name="declare_state"):
 discharge_rules.register(Declare, HoistedRule)
 
 
-class GrowingSlotTable(SlotTable):
-    """The slots that `.init` has found so far."""
-
-    def __init__(self, options: Options, key_type: Aval) -> None:
-        super().__init__({}, options, token=object())
-        self.key_type, self.mesh = key_type, jax.sharding.get_abstract_mesh()
-        #: The slots that have an `init`.
-        self.declared: set[str] = set()
-        #: The slots that have only been given weakly typed values, which a loop may yet promote.
-        self.weak: set[str] = set()
-        #: For a slot without an `init`: the kinds of request that have changed it, in order.
-        self.changed_by: dict[str, list[type]] = {}
-
-    def cache_key(self, path: str) -> Hashable:
-        return self.token, path
-
-    def lives_with(self) -> Sequence[Any]:
-        return [self]
-
-    def missing(self, slot: str) -> EffectError:
-        return refusal(f"'{slot}' is read before anything has given it a value, so .init cannot make it. Pass init=.")
-
-    def see_trace(self, jaxpr: Jaxpr) -> None:
-        # No construct is bound after `eval_shape` or `make_jaxpr`, so nothing else would hoist these declarations.
-        if compat.EFFECT in jaxpr.effects and not compat.is_inside_bind():
-            hoist(jaxpr, [None] * len(jaxpr.in_avals), strict=False)
-
-
 def is_initializing(place: SlotPlace) -> bool:
     return isinstance(place.table, GrowingSlotTable)
 
@@ -106,6 +78,9 @@ def _register(place: SlotPlace, found: SlotType, *, weak: bool, replace: bool) -
     for stack, axis in reversed(place.stacks):
         found = stack.stacked(found, axis, name)
     known = table.types.get(name)
+    if table.saved.has(name) and replace and name not in table.declared:
+        table.saved.use_as(name, found)
+        known = table.types[name] = table.saved.types[name] if table.saved.has(name) else found
     if known is None or (name in table.weak and replace and _shapes(known) == _shapes(found)):
         table.types[name] = found
         (table.weak.add if weak else table.weak.discard)(name)
@@ -123,7 +98,13 @@ def note_written(place: SlotPlace, value: Any, kind: type) -> None:
     if not isinstance(table, GrowingSlotTable):
         return
     table.changed_by.setdefault(name, []).append(kind)
-    if name not in table.types or name in table.weak:
+    if table.saved.has(name) and name not in table.declared:
+        try:
+            saved = place.type()
+            as_leaves(value, saved, name, combined_as=None if kind is Set else saved)
+        except EffectError:
+            _register(place, checked_type_of(value, place.address), weak=False, replace=True)
+    elif name not in table.types or name in table.weak:
         found = checked_type_of(value, place.address)
         if kind is Add:
             found = found.map(lambda aval: aval.update(dtype=jnp.result_type(int)) if aval.dtype == bool else aval)
@@ -152,7 +133,27 @@ def declare(place: SlotPlace, init: Any, *, any_type: bool = False) -> None:
     _register(place, found, weak=False, replace=not any_type)
     if place.type().layout() == found.layout():
         table.declared.add(place.address.name)
-        perform(Declare(place.address, place.type(), initializer), *operands)
+        if not table.saved.has(place.address.name):
+            perform(Declare(place.address, place.type(), initializer), *operands)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class InitKey(Request, name="init_key"):
+    """Asks for the key that `.init` derives from a name. It stays in the trace, and is only made if it is needed."""
+
+    type: SlotType
+
+    def results(self) -> Sequence[Aval]:
+        return self.type.here()
+
+
+def init_key(place: SlotPlace, name: str) -> jax.Array:
+    """The key for `name`, split as it is for the initializer of the slot at `place`: one for each lane or step."""
+    assert isinstance(place.table, GrowingSlotTable)
+    (key,) = perform(InitKey(Address(place.table.owner, name), SlotType(LEAF, (place.table.key_type,))))
+    for stack, _ in place.stacks:
+        key = jax.random.split(key, stack.size)[perform(stack.step_number())[0]]
+    return key
 
 
 def _given(value: Any, found: SlotType, place: SlotPlace) -> tuple[Initializer, Values]:
@@ -193,21 +194,40 @@ def _traced(
         found = checked_type_of(value, place.address)
         return jax.tree.unflatten(found.tree, as_leaves(value, found, place.address))
 
-    with contextlib.ExitStack() as outside_shards:
-        if jax.sharding.get_abstract_mesh().manual_axes != table.mesh.manual_axes:
-            outside_shards.enter_context(compat.outside_shard_map(table.mesh))
-        jaxpr, tree = traces.trace_tree(leaves, jax.tree.structure((0,)), (table.key_type,))
+    def trace() -> tuple[Jaxpr, Any]:
+        return traces.trace_tree(leaves, jax.tree.structure((0,)), tuple(SlotType(LEAF, (table.key_type,)).here()))
+
+    outside = _outside_shards(trace, table.mesh)
+    jaxpr, tree = outside or trace()
     if compat.EFFECT in jaxpr.effects:
         hoist(jaxpr, [None])
         jaxpr = close_over_reads(jaxpr, guard=False)
-    if compat.EFFECT in needed_for(jaxpr, jaxpr.jaxpr.outvars)[0].effects:
+    part, (random,) = needed_for(jaxpr, jaxpr.jaxpr.outvars)
+    if compat.EFFECT in part.effects:
         raise refusal(
             f"The init function of {place.address} changes state or draws keys. Use the key that it is given."
         )
-    part, (random,) = needed_for(jaxpr, jaxpr.jaxpr.outvars)
-    body = compat.without_constants(part)
+    found, body = SlotType(tree, tuple(part.out_avals)), compat.without_constants(part)
+    if compat.uses_axis_names(part) or (
+        not outside and jax.sharding.get_abstract_mesh().manual_axes != table.mesh.manual_axes
+    ):
+        # It means nothing outside the lanes, so it becomes part of the trace here.
+        key = [init_key(place, place.address.name)] * random
+        return found, *_given(jax.tree.unflatten(tree, compat.evaluate(part, *key)), found, place)
 
     def make(key: Any, *consts: Any) -> Values:
         return compat.evaluate(body, *consts, *([key] if random else []))
 
-    return SlotType(tree, tuple(part.out_avals)), *_closing_over(make, part.consts, random)
+    return found, *_closing_over(make, part.consts, random)
+
+
+def _outside_shards(trace: Callable[[], tuple[Jaxpr, Any]], mesh: Any) -> tuple[Jaxpr, Any] | None:
+    """In a `shard_map`: the trace as it is under the `mesh` of `.init`, or None if it needs the shards."""
+    if jax.sharding.get_abstract_mesh().manual_axes == mesh.manual_axes:
+        return None
+    # JAX raises a ValueError where the function uses a value of one shard.
+    with contextlib.suppress(ValueError), compat.outside_shard_map(mesh):
+        jaxpr, tree = trace()
+        needs_shards = compat.uses_axis_names(jaxpr) or any(map(is_traced, jaxpr.consts))
+        return None if needs_shards else (jaxpr, tree)
+    return None

@@ -4,8 +4,8 @@ import dataclasses
 import functools
 import hashlib
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,44 +14,27 @@ import numpy as np
 from _jax_effects import compat
 from _jax_effects.caching.sharing import context_free
 from _jax_effects.compat import Aval, Jaxpr, Values
-from _jax_effects.core import context, traces
+from _jax_effects.core import context
 from _jax_effects.core.errors import refusal
 from _jax_effects.core.lanes import NamedLanes
 from _jax_effects.core.requests import Handler, Request, perform
 from _jax_effects.core.traces import is_traced
 from _jax_effects.discharge.dataflow import needed_for
+from effects._names.patterns import Pattern
+from effects._values.conversion import as_leaves
 from effects._values.value_types import SlotType
 
+from .abstract_calls import trace_on_arrays
 from .cell import Cell
-from .declarations import Declare, GrowingSlotTable
+from .declarations import Declare, InitKey
+from .growing import GrowingSlotTable
 from .handler import StateHandler
-from .slot_requests import PerLane, Set, SlotRequest
+from .saved import Saved
+from .slot_requests import Get, PerLane, Set, SlotRequest
 from .slots import Options
 from .updates import Add, Update
 
-
-def trace_on_arrays(
-    run: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
-) -> tuple[Jaxpr, Any, list[Any]]:
-    """Traces `run` on abstract arrays, passing other arguments as they are. Also gives the arrays."""
-    leaves, tree = jax.tree.flatten((args, kwargs))
-    places = [index for index, leaf in enumerate(leaves) if _is_array(leaf)]
-
-    def call(*arrays: Any) -> Any:
-        traced = dict(zip(places, arrays, strict=True))
-        args, kwargs = jax.tree.unflatten(tree, [traced.get(index, leaf) for index, leaf in enumerate(leaves)])
-        return run(*args, **kwargs)
-
-    arrays = [leaves[index] for index in places]
-    avals = tuple(map(compat.abstract, arrays))
-    # Under `disable_jit`, JAX would skip untaken branches, and unroll loops.
-    with jax.disable_jit(False):
-        return *traces.trace_tree(call, jax.tree.structure((0,) * len(avals)), avals), arrays
-
-
-def _is_array(leaf: Any) -> bool:
-    numeric = isinstance(leaf, np.ndarray) and (jnp.issubdtype(leaf.dtype, jnp.number) or leaf.dtype == bool)
-    return numeric or isinstance(leaf, jax.Array | jax.ShapeDtypeStruct)
+_MOST_TRACES = 8
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -62,6 +45,11 @@ class _Create(Declare):
 
     def results(self) -> Sequence[Aval]:
         return self.type.here()
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class _InitialValue(Get):
+    """Stands for the initial value of a slot that is saved, or whose `init` comes later in the trace."""
 
 
 class _Tracing(StateHandler):
@@ -85,7 +73,10 @@ class _Tracing(StateHandler):
         """Nothing is checked: `.init` may be called outside the lanes that the real call will have."""
 
     def initial(self, request: SlotRequest) -> Values:
-        return self._without_init(request.address.name, request.type)
+        name, slots = request.address.name, self.slots
+        if name in slots.declared or name in slots.foreseen or slots.saved.has(name):
+            return _InitialValue(dataclasses.replace(request.address, path=None), request.type).staged(self.trace, ())
+        return self._without_init(name, request.type)
 
     def _without_init(self, name: str, kind: SlotType) -> Values:
         """Zeros, unless the first change is one that zeros would not leave as it is, as `max_state`."""
@@ -113,7 +104,7 @@ class _Tracing(StateHandler):
 
     def initial_state(self) -> dict[str, Any]:
         state = {}
-        for name in self.slots.types:
+        for name in itertools.filterfalse(self.slots.saved.has, self.slots.types):
             kind = self.slots.type_of(name)
             if name in self.slots.declared and name not in self.created:
                 raise refusal(
@@ -133,19 +124,53 @@ def _as_summed(aval: Aval) -> Aval:
 class _Creating(Handler):
     """The handler while the trace is evaluated. It runs each initializer, with a key made from the slot's name."""
 
-    def __init__(self, key: Any) -> None:
-        self.key = key
+    def __init__(self, traced: "_Traced", key: Any) -> None:
+        self.traced, self.key = traced, key
+        #: What has been computed, by the id of its request. None while the computation is under way.
+        self.known: dict[Hashable, Values | None] = {}
+
+    def value_of(self, outvars: dict[str, Any]) -> list[Any]:
+        """Evaluates what the slots in `outvars` need, and nothing else."""
+        jaxpr, arrays = self.traced.jaxpr, self.traced.arrays
+        part, used = needed_for(jaxpr, jax.tree.leaves(outvars))
+        inputs = list(itertools.compress(arrays, used))
+        if any(isinstance(array, jax.ShapeDtypeStruct) for array in inputs):
+            raise _needs_data(jaxpr, outvars, arrays)
+        nested = _Creating(self.traced, self.key)  # a handler can only run once at a time
+        nested.known = self.known
+        return nested.run(compat.evaluate, part, *inputs)
 
     def answer(self, request: Request, args: Values) -> Values:
-        if not isinstance(request, _Create):
+        if request.address.owner != self.traced.slots.owner:
             return perform(request, *args)
-        if not request.initializer.random:
-            return request.initializer.make(None, *args)
+        if isinstance(request, InitKey):
+            return [self._key_for(request)]
+        if id(request) not in self.known:
+            self.known[id(request)] = None
+            self.known[id(request)] = self._compute(request, args)
+        if (leaves := self.known[id(request)]) is None:
+            raise refusal(
+                f"The init of {request} depends on its own value, through a pattern that matches it. Narrow the "
+                "pattern."
+            )
+        return leaves
+
+    def _compute(self, request: Request, args: Values) -> Values:
+        name, saved = request.address.name, self.traced.slots.saved
+        if isinstance(request, _Create):
+            return request.initializer.make(self._key_for(request) if request.initializer.random else None, *args)
+        assert isinstance(request, _InitialValue)
+        if saved.has(name):
+            return as_leaves(saved.values[name], request.type, request.address)
+        leaves = self.value_of({name: self.traced.state[name]})
+        return [jnp.asarray(leaf, aval.dtype) for leaf, aval in zip(leaves, request.type.avals, strict=True)]
+
+    def _key_for(self, request: Request) -> jax.Array:
         if self.key is None:
             raise refusal(f"The initial value of {request} is random, so .init needs a key: jax.random.key(seed).")
         words = compat.key_shape(self.key)[0]
         digest = hashlib.shake_128(request.address.name.encode(errors="surrogatepass")).digest(4 * words)
-        return request.initializer.make(_key_for(self.key, np.frombuffer(digest, "<u4")), *args)
+        return _key_for(self.key, np.frombuffer(digest, "<u4"))
 
 
 @jax.jit
@@ -165,33 +190,82 @@ def _typed_key(key: Any) -> Any:
     raise refusal(f"The first argument of .init is one random key, jax.random.key(seed), or None. Got {got}.")
 
 
-def initialize(f: Callable[..., Any], options: Options, key: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
-    key = None if key is None else _typed_key(key)
-    slots = GrowingSlotTable(options, compat.abstract(jax.eval_shape(jax.random.key, 0) if key is None else key))
+class _Traced(NamedTuple):
+    """The function as `.init` has traced it. `state` and `rivals` have variables of `jaxpr` as their leaves."""
 
+    slots: GrowingSlotTable
+    jaxpr: Jaxpr
+    arrays: list[Any]
+    state: dict[str, Any]
+    rivals: list[dict[str, Any]]
+
+
+def _trace(f: Callable[..., Any], slots: GrowingSlotTable, args: Any, kwargs: dict[str, Any]) -> _Traced:
     def run(*args: Any, **kwargs: Any) -> Any:
         handler = _Tracing(slots)
         handler.call(f, *args, **kwargs)
         return handler.initial_state(), [{name: leaves} for name, leaves in handler.rivals]
 
     jaxpr, tree, arrays = _without_logs().run(trace_on_arrays, run, args, kwargs)
-    state, rivals = jax.tree.unflatten(tree, jaxpr.jaxpr.outvars)
+    return _Traced(slots, jaxpr, arrays, *jax.tree.unflatten(tree, jaxpr.jaxpr.outvars))
 
-    def value_of(outvars: Any, key: Any) -> list[Any]:
-        part, used = needed_for(jaxpr, jax.tree.leaves(outvars))
-        inputs = list(itertools.compress(arrays, used))
-        if any(isinstance(array, jax.ShapeDtypeStruct) for array in inputs):
-            raise _needs_data(jaxpr, outvars, arrays)
-        return _Creating(key).run(compat.evaluate, part, *inputs)
 
-    for rival in rivals:
+def _trace_with_all_slots(
+    trace: Callable[[GrowingSlotTable], _Traced], table: Callable[..., GrowingSlotTable]
+) -> _Traced:
+    """Traces again for as long as a pattern has missed a slot that was found after it."""
+    foreseen: dict[str, SlotType] = {}
+    for _ in range(_MOST_TRACES):
+        slots = table(foreseen)
+        try:
+            traced = trace(slots)
+            if not slots.missed_by_patterns():
+                break
+        except Exception:  # the function may have failed for want of those very slots, or on a saved one that misfits
+            if not slots.missed_by_patterns():
+                slots.saved.check(slots.types, slots.declared)
+                raise
+        foreseen = foreseen | slots.missed_by_patterns()
+    else:
+        raise refusal(
+            f"Each time that a pattern sees more slots, the function makes more that match it, such as "
+            f"'{[*foreseen][-1]}'. Narrow the pattern."
+        )
+    slots.saved.check(slots.types, slots.declared)
+    return traced
+
+
+def initialize(
+    f: Callable[..., Any],
+    options: Options,
+    saved: Mapping[str, Any],
+    new: Pattern | None,
+    key: Any,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> dict[str, Any]:
+    """The slots in `saved`, and the initial values of the others. Those must match `new`, unless it is None."""
+    key = None if key is None else _typed_key(key)
+    key_type = compat.abstract(jax.eval_shape(jax.random.key, 0) if key is None else key)
+    traced = _trace_with_all_slots(
+        functools.partial(_trace, f, args=args, kwargs=kwargs),
+        lambda foreseen: GrowingSlotTable(options, key_type, Saved(saved, new), foreseen),
+    )
+
+    def value_of(outvars: dict[str, Any], key: Any) -> list[Any]:
+        return _Creating(traced, key).value_of(outvars)
+
+    for rival in traced.rivals:
         (name,) = rival
-        if not _same_value(functools.partial(value_of, {name: state[name]}), functools.partial(value_of, rival), key):
+        first = functools.partial(value_of, {name: traced.state[name]})
+        if not _same_value(first, functools.partial(value_of, rival), key):
             raise refusal(
                 f"'{name}' has two different inits, and the first is in a branch or loop that may never run. Give "
                 "both the same init, or declare the slot before that construct."
             )
-    return jax.tree.unflatten(jax.tree.structure(state), map(jnp.asarray, value_of(state, key)))
+    made = jax.tree.unflatten(jax.tree.structure(traced.state), map(jnp.asarray, value_of(traced.state, key)))
+    return traced.slots.saved.values | made
 
 
 def _same_value(first: Callable[[Any], Values], second: Callable[[Any], Values], key: Any) -> bool:

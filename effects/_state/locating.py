@@ -1,12 +1,16 @@
 """From the name in a call to the slot that it means, through scopes, `only=` and stacked state."""
 
-from collections.abc import Hashable
+import dataclasses
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from _jax_effects import compat
+from _jax_effects.compat import Aval
 from _jax_effects.core import context
 from _jax_effects.core.errors import refusal
-from _jax_effects.core.requests import Address
+from _jax_effects.core.requests import Address, Request
 from effects._names.patterns import Pattern, matches
 from effects._names.scopes import ABSOLUTE_SCOPE, PARAMS, is_stream, relative_to, root_of
 from effects._values.value_types import SlotType
@@ -15,6 +19,17 @@ from .slots import SlotTable
 
 #: The `Address.spelling` of a name that starts with "/".
 ROOTED = "/"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class StepNumber(Request, name="step_number"):
+    """Asks an `fx.scan` which step this is, or an `fx.vmap` which lane."""
+
+    is_read = True
+    handled_by = "scan"
+
+    def results(self) -> Sequence[Aval]:
+        return [compat.scalar_type(np.int32, frozenset())]
 
 
 class StackedCall(context.ContextItem):
@@ -27,6 +42,9 @@ class StackedCall(context.ContextItem):
 
     def cache_key(self, path: str) -> Hashable:
         return self.state_axes, self.size, self.unit, self.root, path
+
+    def step_number(self) -> StepNumber:
+        return StepNumber(Address(StackedCall, "step", ((self.number, 0),)))
 
     def axis_of(self, slot: str, table: SlotTable) -> int | None:
         relative = relative_to(self.root[len(table.root) :], slot)
@@ -114,9 +132,9 @@ def visible_names() -> tuple[list[str], list[SlotTable]]:
     current = context.current()
     root, names, inner = root_of(current), [], []
     for item in (item for item in reversed(current.items) if isinstance(item, SlotTable)):
-        found = (relative_to(root[len(item.root) :], slot) for slot in item.names if item.owns(slot))
+        found = (relative_to(root[len(item.root) :], slot) for slot in item.types if item.owns(slot))
         names += [name for name in found if name and not any(other.owns(name) for other in inner)]
         inner.append(item)
         if item.only is None:
             break
-    return names, inner
+    return sorted(names), inner

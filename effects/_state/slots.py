@@ -1,7 +1,6 @@
 """The table of one `with_state` call's slots."""
 
 import bisect
-import difflib
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +9,7 @@ import jax
 from _jax_effects.core import context
 from _jax_effects.core.context import token_of
 from _jax_effects.core.errors import EffectError, refusal
+from effects._names.nearest import nearest_names
 from effects._names.patterns import Pattern, matches
 from effects._names.scopes import PARAMS, NameRoot, is_stream, relative_to
 from effects._values.value_types import SlotType, not_arrays, type_of
@@ -77,8 +77,8 @@ class SlotTable(NameRoot):
         return found
 
     def missing(self, slot: str) -> EffectError:
-        nearest = difflib.get_close_matches(slot, self.types, n=1, cutoff=0)
-        hint = f"The nearest name is '{nearest[0]}'." if nearest else "The state is empty."
+        (nearest,) = nearest_names([slot], self.types)
+        hint = f"The nearest name is '{nearest}'." if nearest else "The state is empty."
         if is_stream(slot):
             hint = "Random keys are drawn from it: add it as jax.random.key(seed)."
         return refusal(f"The state has no slot '{slot}'. {hint} Calling a function creates no slots; its .init does.")

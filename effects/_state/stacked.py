@@ -12,11 +12,11 @@ from _jax_effects import compat
 from _jax_effects.core import context, traces
 from _jax_effects.core.errors import refusal
 from _jax_effects.core.lanes import VmapLanes
-from _jax_effects.core.requests import Address, Request
+from _jax_effects.core.requests import Request
 from effects._names.patterns import check_pattern
 
 from .locating import StackedCall
-from .unstacking import AtPosition, InLane, InStep, StepNumber, lane_number
+from .unstacking import AtPosition, InLane, InStep, lane_number
 
 P = ParamSpec("P")
 
@@ -49,10 +49,10 @@ class _Stack(StackedCall):
 
 class _Steps(_Stack):
     def needed_by_backward(self) -> Sequence[Request]:
-        return [StepNumber(Address(_Steps, "step", ((self.number, 0),)))]
+        return [self.step_number()]
 
     def position(self, answers: Mapping[Any, Any]) -> Any:
-        return answers.get(self.needed_by_backward()[0].address, [None])[0]
+        return answers.get(self.step_number().address, [None])[0]
 
 
 class _Lanes(_Stack):

@@ -15,9 +15,11 @@ from _jax_effects.core.requests import Handler, Request
 from _jax_effects.discharge.equations import equations_in
 from effects._names.patterns import Pattern, as_dict, check_pattern
 
+from .abstract_calls import trace_on_arrays
+from .compiled import Compiled
 from .description import Description, describe
 from .handler import StateHandler
-from .initialization import initialize, trace_on_arrays
+from .initialization import initialize
 from .slots import Options, SlotTable
 
 P = ParamSpec("P")
@@ -75,7 +77,50 @@ class Stateful(Generic[P, R]):
             >>> int(fx.with_state(lambda: fx.add_state("n", 1, init=5)).init(None)["n"])
             5
         """
-        return initialize(self._f, self._options, key, args, kwargs)
+        return initialize(self._f, self._options, {}, None, key, *args, **kwargs)
+
+    def init_from(self, saved: Mapping[str, Any], *, new: Pattern = ()) -> Callable[..., State]:
+        """Makes a state from saved slots, and computes only those that are missing.
+
+        Args:
+            saved: Any mapping from names to slots, such as an `.npz` file. Its arrays are not copied.
+            new: A pattern for the slots that may be missing.
+
+        Returns:
+            A function with the arguments of `init`. It gives all entries of `saved`, and the new slots. Their `init`s
+            see the saved values.
+
+        Raises:
+            EffectError: One that lists all other missing slots, and all whose structure, shape or dtype does not fit.
+
+        Example:
+            >>> import effects as fx
+            >>> g = fx.with_state(lambda: fx.get_state("average", init=fx.param("w", 0.0)))
+            >>> float(g.init_from({"params/w": 3.0}, new="average")(None)["average"])
+            3.0
+        """
+        return functools.partial(initialize, self._f, self._options, as_dict(saved), check_pattern(new))
+
+    def jit(self, **jit_options: Any) -> Callable[Concatenate[Mapping[str, Any], P], tuple[R, State]]:
+        """Like `jax.jit(g)`, but it passes in only the slots that a call touches, and gets back only those it writes.
+
+        Args:
+            **jit_options: The options of `jax.jit(g)`. Donating the state donates only the slots that are written.
+
+        Returns:
+            A pure function that is called as `g` is. In its new state, the other slots are the very same objects.
+
+        Raises:
+            EffectError: If the state is made a static argument.
+
+        Example:
+            >>> import jax.numpy as jnp, effects as fx
+            >>> state = {"n": 0, "table": jnp.ones(1000)}
+            >>> _, new = fx.with_state(lambda: fx.add_state("n", 1)).jit()(state)
+            >>> int(new["n"]), new["table"] is state["table"]
+            (1, True)
+        """
+        return Compiled(self, self._f, self._options, jit_options)
 
     def make_jaxpr(self, state: Mapping[str, Any], /, *args: Any, **kwargs: Any) -> Any:
         """Traces the function, and leaves its effects in the jaxpr.

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -11,30 +11,19 @@ import numpy as np
 from jax import lax
 
 from _jax_effects import compat
-from _jax_effects.compat import Aval, Values
+from _jax_effects.compat import Values
 from _jax_effects.constructs.scan import PerStepHandler
 from _jax_effects.core.errors import refusal
 from _jax_effects.core.lanes import VmapLanes
 from _jax_effects.core.requests import Address, Handler, Request, perform
 
 from .declarations import Declare, Initializer
-from .locating import ROOTED, StackedCall
+from .locating import ROOTED, StackedCall, StepNumber
 from .rows import whole_leaf
 from .slot_requests import Get, NoOtherLanes, SlotRequest
 from .updates import SetAt, Update
 
 T = TypeVar("T")
-
-
-@dataclasses.dataclass(frozen=True, repr=False)
-class StepNumber(Request, name="step_number"):
-    """Asks an `fx.scan` which step this is."""
-
-    is_read = True
-    handled_by = "scan"
-
-    def results(self) -> Sequence[Aval]:
-        return [compat.scalar_type(np.int32, frozenset())]
 
 
 def lane_number(trace: compat.Trace) -> Any:

@@ -9,9 +9,10 @@ import jax
 import numpy as np
 
 from _jax_effects.core.errors import refusal
+from effects._state.touched import LARGE
 
 from .interrupts import run_whole
-from .steps import LARGE, Key, Plan
+from .steps import Key, Plan
 
 _DONATED = "It was donated to another function, or deleted."
 

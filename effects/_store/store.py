@@ -14,13 +14,14 @@ from _jax_effects.core.errors import refusal
 from _jax_effects.core.traces import is_traced
 from effects._names.patterns import as_dict
 from effects._state.stateful import with_state
+from effects._state.touched import LARGE, Replan
 from effects._values.conversion import as_leaves
 from effects._values.edits import Copies
 from effects._values.value_types import checked_type_of, type_of
 
 from .owned_arrays import OwnedArrays
 from .stages import StepStage, StoreStep
-from .steps import LARGE, Key, Layout, Plan, Replan, Step, keys_of
+from .steps import Key, Layout, Plan, Step, keys_of
 
 R = TypeVar("R")
 
@@ -95,13 +96,34 @@ class Store(MutableMapping[str, Any]):
         vars(run)["lower"] = lower
         return run
 
+    def run(self, f: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Calls a function with effects on this store, without `jit`. Values are concrete, so `if` and `print` work.
+
+        Args:
+            f: A function that uses slots or draws keys.
+            *args: Its arguments.
+            **kwargs: Its keyword arguments.
+
+        Returns:
+            The result of `f`. If it raises, the store is unchanged.
+
+        Raises:
+            EffectError: If it is called while JAX is tracing, or `f` uses this store other than through effects.
+
+        Example:
+            >>> import effects as fx
+            >>> store = fx.Store({"n": 0})
+            >>> store.run(fx.add_state, "n", 2), int(store["n"])
+            (None, 2)
+        """
+        _check_not_tracing(f)
+        with self._lock:
+            self._open(self._copies.of)
+            return self._run_in_python(f, args, kwargs)
+
     def _with_plan(self, step: Step, action: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Calls `action(plan, args, kwargs)` with the lock held, and again whenever it has replaced the plan."""
-        if not compat.is_top_level():
-            raise refusal(
-                f"The step '{getattr(step.f, '__name__', step.f)}' of a Store is called while JAX is tracing, so its "
-                "update would not happen with each run. Call the plain function inside one step, or use with_state."
-            )
+        _check_not_tracing(step.f)
         with self._lock:
             self._open(self._copies.of)
             if self._layout is None:
@@ -289,6 +311,14 @@ class Store(MutableMapping[str, Any]):
         with self._lock:
             values = {name: self._peek(name) for name in self._slots}
         return "Store({" + ", ".join(f"{n!r}: {type_of(value) or repr(value)}" for n, value in values.items()) + "})"
+
+
+def _check_not_tracing(f: Callable[..., Any]) -> None:
+    if not compat.is_top_level():
+        raise refusal(
+            f"The step '{getattr(f, '__name__', f)}' of a Store is called while JAX is tracing, so its update would "
+            "not happen with each run. Call the plain function inside one step, or use with_state."
+        )
 
 
 def _as_array(leaf: Any, name: str) -> Any:

@@ -103,9 +103,6 @@ def test_an_init_from_all_lanes():
         (lambda x: get("v"), ["'v'", "init="]),
         (lambda x: get("v", init="text"), ["'v'", "str"]),
         (lambda x: get("v", init=lambda _: jax.random.normal(fx.next_key())), ["'v'", "key that it is given"]),
-        (lambda x: fx.get_states("*"), ["'get_states'", "|"]),
-        (lambda x: fx.set_states({"v": 1}), ["'set_states'", "|"]),
-        (fx.value_and_grad(layer), ["'value_and_grad'"]),
     ],
 )
 def test_refusals(f, words):

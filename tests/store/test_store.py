@@ -254,3 +254,17 @@ def test_ctrl_c_leaves_the_store_whole(callback, request, failing_callbacks):
                 step()
         assert len({int(value) for value in store.values()}) == 1
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_run_gives_plain_python_concrete_values_and_keeps_nothing_of_a_failure():
+    def count(limit):
+        while fx.get_state("n") < 3:
+            fx.add_state("n", 1)
+        return 1 / limit
+
+    store = fx.Store({"n": 0})
+    with pytest.raises(ZeroDivisionError):
+        store.run(count, 0)
+    assert (store["n"], store.run(count, limit=2), store["n"]) == (0, 0.5, 3)
+    with refused("tracing"):
+        jax.jit(lambda: store.run(count, 1))()

@@ -68,6 +68,10 @@ def has_side_effects(jaxpr: Jaxpr) -> bool:
     return not all(isinstance(effect, core.NamedAxisEffect) for effect in jaxpr.effects)
 
 
+def uses_axis_names(jaxpr: Jaxpr) -> bool:
+    return any(isinstance(effect, core.NamedAxisEffect) for effect in jaxpr.effects)
+
+
 def is_plain_body(jaxpr: Jaxpr) -> bool:
     """False if a primitive with this body would need rules of its own for Refs or `hijax` types."""
     has_refs = any(isinstance(effect, RefEffect | core.InternalMutableArrayEffect) for effect in jaxpr.effects)
