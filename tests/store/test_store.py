@@ -241,6 +241,8 @@ def test_threads_lose_no_update_and_see_whole_states():
 def test_ctrl_c_leaves_the_store_whole(callback, request, failing_callbacks):
     gc.disable()  # Python ignores an interrupt that lands in a collector callback
     request.addfinalizer(gc.enable)
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     names, delays = [f"slot{i}" for i in range(30)], random.Random(0)
     store = fx.Store(dict.fromkeys(names, 0))
     step = store.jit(lambda: [add(name, 1) for name in names] + [callback and jax.debug.callback(lambda: None)])

@@ -109,8 +109,8 @@ def run_if(flag: Any, body: Jaxpr, args: Values, otherwise: Values, *, in_loop: 
     def defaults() -> Values:
         return [compat.zeros(aval) if x is None else x for x, aval in zip(otherwise, body.out_avals, strict=True)]
 
-    def run(*inputs: Values) -> Any:
-        return discharge.run(as_function(body), *inputs)
+    def run(args: Values, given: Values, carries: Values) -> Any:
+        return discharge.run(as_function(body), args, given, carries)
 
     def skip(_: Values, given: Values, carries: Values) -> Any:
         return discharge.run(defaults, (), given, carries, body=1)
