@@ -20,6 +20,11 @@ from _jax_effects.patches import installation as _installation
 
 from . import _self_check as _self_check
 from . import nn
+from ._adapters.equinox import from_equinox
+from ._adapters.haiku import from_haiku
+from ._adapters.layer import Layer
+from ._adapters.linen import from_linen
+from ._adapters.nnx import from_nnx
 from ._exits import catch, throw
 from ._keys import next_key
 from ._logs.bounded_log import Log
@@ -37,12 +42,17 @@ from ._store.store import Store
 __all__ = [
     "Description",
     "EffectError",
+    "Layer",
     "Log",
     "Stateful",
     "Store",
     "add_state",
     "catch",
     "current_scope",
+    "from_equinox",
+    "from_haiku",
+    "from_linen",
+    "from_nnx",
     "get_state",
     "get_states",
     "handle",

@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from _jax_effects import compat
 from _jax_effects.caching import operations_used
-from _jax_effects.caching.clauses import Clauses
+from _jax_effects.caching.clauses import Clauses, open_handlers
 from _jax_effects.core import context, traces
 from _jax_effects.core.blocks import Block
 from _jax_effects.core.context import Context
@@ -29,6 +29,12 @@ def _record_of(function: Any) -> _Operation | None:
     # `functools.wraps` copies the attribute to wrappers, and a bound method shows it too.
     record = getattr(function, "_operation", None)
     return record if isinstance(record, _Operation) and record.function() is function else None
+
+
+def is_handled(function: Callable[..., Any]) -> bool:
+    """Whether a call of this operation would run a clause."""
+    operations_used.note(record := _record_of(function))
+    return any(record in handler.replaces for handler in open_handlers())
 
 
 def _run_clause(current: Context, depth: int, record: _Operation, args: Any, kwargs: dict[str, Any]) -> Any:

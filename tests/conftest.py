@@ -40,6 +40,13 @@ def standard_promotion():
 
 
 @pytest.fixture
+def default_types(standard_promotion):
+    """For code that is written for JAX's default settings."""
+    with jax.enable_x64(False):
+        yield
+
+
+@pytest.fixture
 def failing_callbacks():
     """JAX remembers a callback that has raised, and would report it again at the next `effects_barrier`."""
     yield

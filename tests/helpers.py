@@ -107,6 +107,11 @@ def compilations():
         jax.monitoring.unregister_event_duration_listener(listen)
 
 
+def import_nnx():
+    """Flax NNX uses private names of JAX, so it may not import on the newest."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
 def python(*args, cwd=ROOT):
     done = subprocess.run([sys.executable, *map(str, args)], cwd=cwd, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr

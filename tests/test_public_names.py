@@ -5,15 +5,16 @@ import inspect
 import pickle
 import pydoc
 
-import jax
 import pytest
 
 import effects as fx
-from tests.helpers import ROOT
+from tests.helpers import ROOT, import_nnx
 
 PUBLIC = {name: getattr(fx, name) for name in fx.__all__ if name != "nn"}
 PUBLIC |= {f"nn.{name}": getattr(fx.nn, name) for name in fx.nn.__all__}
 METHODS = [
+    "Layer.method",
+    "Layer.unwrap",
     "Log.trim",
     "Stateful.init",
     "Stateful.init_from",
@@ -44,10 +45,11 @@ def test_help_explains_each_argument(name):
 
 
 @pytest.mark.parametrize("name", ["", *PUBLIC])
-def test_the_example_runs(name, standard_promotion):
+def test_the_example_runs(name, default_types):
+    if name == "from_nnx":
+        import_nnx()
     example = doctest.DocTestParser().get_doctest(inspect.getdoc(PUBLIC.get(name, fx)), {}, name, None, None)
-    with jax.enable_x64(False):
-        failed, attempted = doctest.DocTestRunner().run(example)
+    failed, attempted = doctest.DocTestRunner().run(example)
     assert attempted > 1 > failed
 
 

@@ -1,6 +1,7 @@
 """Making, rearranging and evaluating jaxprs. Before JAX 0.11, a jaxpr with constants was a class of its own."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from .aliases import Aval, Eqn, Function, Jaxpr, untyped_core
 
 ClosedJaxpr: Any = untyped_core.ClosedJaxpr if jax.__version_info__ < (0, 11) else core.Jaxpr
 Var: Any = core.Var
+Literal: Any = core.Literal
 JAXPR_TYPES: frozenset[type] = frozenset([core.Jaxpr, ClosedJaxpr])
 #: Caches that last as long as their first argument. JAX's configuration, and so the context, is part of their keys.
 cached_per_jaxpr: Function = util.weakref_lru_cache
@@ -46,6 +48,14 @@ def with_equations(
     found = pe.make_jaxpr_effects(list(consts), invars, outvars, eqns)
     part = untyped_core.Jaxpr(list(consts), invars, outvars, eqns, found, debug)
     return ClosedJaxpr(part, list(consts.values()))
+
+
+def without_dead_code(jaxpr: Jaxpr, outputs: Sequence[bool]) -> tuple[Jaxpr, list[bool]]:
+    """JAX's dead-code elimination, which also looks into bodies. Gives the jaxpr, and which inputs it keeps."""
+    count = len(jaxpr.consts)
+    live, used = pe.dce_jaxpr(without_constants(jaxpr).jaxpr, outputs)
+    consts = dict(zip(live.invars, itertools.compress(jaxpr.consts, used), strict=False))
+    return with_equations(live, live.eqns, live.invars[len(consts) :], live.outvars, consts), list(used[count:])
 
 
 def evaluate(jaxpr: Jaxpr, *args: Any, keep_lines: bool = True) -> list[Any]:

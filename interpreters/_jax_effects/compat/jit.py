@@ -26,6 +26,11 @@ def jaxpr_of(traced: Any) -> Jaxpr:
     return traced.params["jaxpr"]
 
 
+def closed_over(traced: Any) -> list[Any]:
+    """The tracers that a `jax.stages.Traced` takes before its arguments."""
+    return list(traced._consts)
+
+
 def bind_jit(traced: Any, args: Sequence[Any]) -> Sequence[Any]:
     return jit_p.bind(*args, **traced.params)
 

@@ -120,3 +120,41 @@ def _settle(step: Callable[[list[Labels]], list[Labels]], carry: list[Labels]) -
         if grown == carry:
             return carry + results[len(carry) :]
         carry = grown
+
+
+def forwarded_inputs(jaxpr: Jaxpr) -> dict[Any, Any]:
+    """For each variable that is just an input of `jaxpr`, handed on through any bodies: that input."""
+    jaxpr = compat.closed(jaxpr).jaxpr
+    sources = {var: var for var in jaxpr.invars}
+    for eqn in jaxpr.eqns:
+        for var, operand in zip(eqn.outvars, _forwarded_operands(eqn), strict=False):
+            if isinstance(operand, compat.Var) and operand in sources:
+                sources[var] = sources[operand]
+    return sources
+
+
+@compat.cached_per_jaxpr
+def _forwarded_positions(jaxpr: Jaxpr) -> list[int | None]:
+    jaxpr, sources = compat.closed(jaxpr).jaxpr, forwarded_inputs(jaxpr)
+    positions = {var: position for position, var in enumerate(jaxpr.invars)}
+    return [positions.get(sources.get(var)) if isinstance(var, compat.Var) else None for var in jaxpr.outvars]
+
+
+def _forwarded_operands(eqn: Eqn) -> list[Any]:
+    """For each result, the operand that it equals, or None."""
+    name, bodies = eqn.primitive.name, compat.bodies_in(eqn.params)
+
+    def through(body: Jaxpr, operands: Sequence[Any]) -> list[Any]:
+        return [None if position is None else operands[position] for position in _forwarded_positions(body)]
+
+    if name in ("jit", "remat2"):
+        return through(bodies[0], eqn.invars)
+    if name == "cond":
+        branches = zip(*(through(body, eqn.invars[1:]) for body in bodies), strict=True)
+        return [first if all(other is first for other in others) else None for first, *others in branches]
+    if name == "scan":
+        scan = compat.scan_parts(eqn.params, list(range(len(eqn.invars))))
+        allowed = [[position] for position in scan.init] + [scan.xs] * (len(eqn.outvars) - len(scan.init))
+        pairs = zip(_forwarded_positions(scan.body), allowed, strict=True)
+        return [eqn.invars[position] if position in own else None for position, own in pairs]
+    return []
