@@ -43,9 +43,10 @@ def parallel_losses(images, labels):
 def train(batches, losses):
     def step(_, batch):
         loss, grads = fx.value_and_grad(lambda: losses(*batch).mean())()
-        updates, optimiser_state = optimiser.update(grads, fx.get_state("optimiser"))
-        fx.set_state("optimiser", optimiser_state)
-        fx.set_states(optax.apply_updates(fx.get_states("params/*"), updates))
+        params = fx.get_states("params/*")
+        updates, moments = optimiser.update(grads, fx.get_state("optimiser", init=lambda _: optimiser.init(params)))
+        fx.set_state("optimiser", moments)
+        fx.set_states(optax.apply_updates(params, updates))
         return None, loss
 
     return lax.scan(step, None, batches)[1].mean()
@@ -59,13 +60,11 @@ def main(data_parallel=False, reports=REPORTS):
     images, labels = load_digits(return_X_y=True)
     split = train_test_split(images.astype("float32"), labels, test_size=0.2, random_state=0, stratify=labels)
     images, test_images, labels, test_labels = split
-
-    state = fx.with_state(losses).init(jax.random.key(0), images[:BATCH], labels[:BATCH])
-    state |= {"optimiser": optimiser.init(fx.split(state, "params/*")[0])}
-    train_some = jax.jit(fx.with_state(train), static_argnames="losses")
-    evaluate = jax.jit(fx.with_state(accuracy))
-
     rows = np.random.default_rng(0).integers(len(images), size=(REPORTS, STEPS_PER_REPORT, BATCH))
+
+    training = fx.with_state(train)
+    state = training.init(jax.random.key(0), (images[rows[0]], labels[rows[0]]), losses)  # model and optimiser
+    train_some, evaluate = training.jit(static_argnames="losses"), fx.with_state(accuracy).jit()
     for report, picked in enumerate(rows[:reports], 1):
         loss, state = train_some(state, (images[picked], labels[picked]), parallel_losses if data_parallel else losses)
         score, _ = evaluate(state, test_images, test_labels)

@@ -1,15 +1,17 @@
-"""`jax.eval_shape` of a model with running statistics, on an input far too large to exist."""
+"""`jax.eval_shape` of a Flax NNX model with BatchNorm, whose weights and input are far too large to exist."""
 
 import jax
+from flax import nnx
 
 import effects as fx
 
 
-@fx.with_state
-def model(x):
-    return fx.nn.batch_norm(fx.nn.linear(x, 4096, name="linear"), name="norm", training=True)
+def network(key):
+    rngs = nnx.Rngs(key)
+    return nnx.Sequential(nnx.Linear(10**6, 40_000, rngs=rngs), nnx.BatchNorm(40_000, rngs=rngs))
 
 
+model = fx.with_state(fx.from_nnx(network, name="net"))
 x = jax.ShapeDtypeStruct((10**9, 10**6), "float32")
 state = jax.eval_shape(model.init, jax.random.key(0), x)
 output, _ = jax.eval_shape(model, state, x)

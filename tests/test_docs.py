@@ -3,21 +3,23 @@
 import ast
 import re
 
-import jax
 import pytest
 
 import effects as fx
-from tests.helpers import ROOT
+from tests.helpers import ROOT, import_nnx
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCKS = {page.name: re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL) for page in PAGES}
 
 
 @pytest.mark.parametrize("page", [name for name, blocks in BLOCKS.items() if blocks])
-def test_code_runs(page, tmp_path, monkeypatch):
+def test_code_runs(page, tmp_path, monkeypatch, default_types):
     monkeypatch.chdir(tmp_path)
-    with jax.enable_x64(False), jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        exec("\n".join(BLOCKS[page]), {"__name__": __name__})
+    variables = {"__name__": __name__}
+    for block in sorted(BLOCKS[page], key=lambda block: "import nnx" in block):  # last, since it may skip the rest
+        if "import nnx" in block:
+            import_nnx()
+        exec(block, variables)
 
 
 def test_links_lead_somewhere():

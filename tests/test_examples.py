@@ -14,13 +14,13 @@ import pytest
 import scipy
 
 import effects as fx
-from tests.helpers import ROOT, assert_same, python
+from tests.helpers import ROOT, assert_same, import_nnx, python
 
 EXAMPLES = ROOT / "examples"
 
 
 @pytest.fixture
-def example(tmp_path, monkeypatch, optimised):
+def example(tmp_path, monkeypatch, optimised, default_types):
     """Runs an example as a user would, with JAX's default types, and gives its variables."""
     monkeypatch.chdir(tmp_path)
     plt.switch_backend("agg")
@@ -31,8 +31,7 @@ def example(tmp_path, monkeypatch, optimised):
         plt.close("all")
         return variables
 
-    with jax.enable_x64(False), jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        yield run
+    return run
 
 
 def test_every_example_has_a_test():
@@ -49,20 +48,21 @@ def test_digits(example):
 
 def test_batch_norm_under_vmap(example):
     found = example("batch_norm_under_vmap")
-    batch, state = np.asarray(found["batch"]), found["state"]
-    assert_same((state["norm/mean"], state["norm/var"]), (batch.mean(0) / 2, (1 + batch.var(0)) / 2))
+    linear = jax.device_get(found["module"].layers[0])
+    hidden = np.asarray(found["batch"]) @ linear.weight.T + linear.bias
+    assert_same((found["mean"], found["variance"]), (hidden.mean(0), hidden.var(0)))
 
 
 def test_shapes_without_computing(example):
-    assert example("shapes_without_computing")["output"].shape == (10**9, 4096)
+    import_nnx()
+    assert example("shapes_without_computing")["output"].shape == (10**9, 40_000)
 
 
 def test_mapped_in_chunks(example):
     found = example("mapped_in_chunks")
-    state = jax.device_get(found["state"])
-    hidden = np.maximum(np.asarray(found["xs"]) @ state["params/hidden/w"], 0)
-    assert_same(found["ys"], hidden @ state["params/output/w"], atol=1e-5)
-    assert_same((state["examples"], state["times active"]), (1000, (hidden > 0).sum(0)))
+    want = found["module"].apply(found["mlp"].unwrap(found["state"]), found["xs"])
+    assert_same(found["logits"], want, atol=1e-5)
+    assert_same(found["state"]["times chosen"], np.bincount(want.argmax(1)))
 
 
 def test_buffer_between_calls(example):
@@ -71,12 +71,13 @@ def test_buffer_between_calls(example):
 
 
 def test_ensemble(example):
+    import_nnx()
     found = example("ensemble")
-    x, y = found["x"][found["samples"]], found["y"][found["samples"]]
+    x, y = found["x"][found["samples"], 0], found["y"][found["samples"]]
     design = np.column_stack([scipy.linalg.block_diag(*x).T, np.ones(x.size)])
-    fitted = np.append(found["state"]["params/slope"], found["state"]["params/intercept"])
+    fitted = np.append(found["state"]["params/line/kernel"], found["state"]["params/line/bias"])
     assert_same(fitted, np.linalg.lstsq(design, y.ravel())[0], rtol=1e-3)
-    assert len(set(found["initial"]["params/slope"].tolist())) == len(x)
+    assert len(np.unique(found["initial"]["params/line/kernel"])) == len(x)
 
 
 def test_transformer(example):
