@@ -1,15 +1,19 @@
 """Jits a module's functions, and learns from their traces what a call needs."""
 
+import contextlib
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from _jax_effects import compat
 from _jax_effects.caching.sharing import context_free
 from _jax_effects.compat import Jaxpr, Values
+from _jax_effects.core import traces
 from _jax_effects.core.errors import refusal
 from _jax_effects.discharge.dataflow import forwarded_inputs
 from effects._state.abstract_calls import is_array
@@ -62,7 +66,7 @@ class _Jitted:
             return _partition(fun(*static.with_arrays(arrays)))
 
         flat.__name__ = flat.__qualname__ = name
-        self._jitted = jax.jit(context_free(flat), static_argnums=0)
+        self._flat, self._jitted = flat, jax.jit(context_free(flat), static_argnums=0)
 
     def trace(self, *args: Any) -> Trace:
         static, inputs = _partition(args)
@@ -73,17 +77,35 @@ class _Jitted:
                     f"{kind.__name__}. Make it a pytree or a frozen dataclass."
                 )
 
-        def run(inputs: Values) -> Any:
-            static_result, arrays = self._jitted(static, inputs)
-            return static_result.with_arrays(arrays)
-
-        while True:
-            try:
+        traced = None
+        while traced is None:
+            with contextlib.suppress(TraceAgain):
                 traced = self._jitted.trace(static, inputs)
-            except TraceAgain:
-                continue
-            static_result, outvars = traced.out_tree.unflatten(traced.jaxpr.jaxpr.outvars)
-            return Trace(traced.jaxpr, compat.closed_over(traced), inputs, static_result.with_arrays(outvars), run)
+        static_result, outvars = traced.out_tree.unflatten(traced.jaxpr.jaxpr.outvars)
+        run = functools.partial(self._run, traced.jaxpr, static)
+        return Trace(traced.jaxpr, compat.closed_over(traced), inputs, static_result.with_arrays(outvars), run)
+
+    def _run(self, jaxpr: Jaxpr, static: _Static, inputs: Values) -> Any:
+        if _is_faster_without_jit(jaxpr):
+            static_result, arrays = self._flat(static, list(map(jnp.asarray, inputs)))
+            return static_result.with_arrays(list(map(jnp.asarray, arrays)))
+        static_result, arrays = self._jitted(static, inputs)
+        return static_result.with_arrays(arrays)
+
+
+#: The number of equations from which a module is taken for a whole network, with many layers that are alike.
+_LARGE = 100
+_differentiated: weakref.WeakSet[Jaxpr] = weakref.WeakSet()
+
+
+def _is_faster_without_jit(jaxpr: Jaxpr) -> bool:
+    """JAX differentiates a jaxpr equation by equation, but a `jax.numpy` function only once for all calls that are
+    alike. So `jit` pays for a large module only if that module is itself called again.
+    """
+    is_large = len(jaxpr.eqns) >= _LARGE and jaxpr not in _differentiated
+    if is_first := is_large and traces.is_staging() and bool(traces.differentiating(compat.current_trace())):
+        _differentiated.add(jaxpr)
+    return is_first
 
 
 class PreparedCall(NamedTuple):
@@ -119,15 +141,14 @@ class Program:
         invars, outputs = trace.jaxpr.jaxpr.invars[len(trace.closed_over) :], trace.outputs[0].arrays
         # A transformation inside the module returns new tracers even for the arrays that it has left alone.
         sources = forwarded_inputs(trace.jaxpr) if outputs else {}
-        unchanged = {
-            entry for entry, var in zip(sorted(arrays), invars, strict=False) if _is(sources, outputs.get(entry), var)
-        }
+        pairs = zip(sorted(arrays), invars, strict=False)
+        changed = {entry for entry, var in pairs if entry in outputs and not _is(sources, outputs[entry], var)}
 
         def run(key: jax.Array | None) -> Outcome:
             outcome, after = trace.run(trace.inputs if key is None else [*trace.inputs[:-1], key])
             if after is not None:
                 self.module.update_arguments(call, after)
-            return outcome._replace(arrays={e: array for e, array in outcome.arrays.items() if e not in unchanged})
+            return outcome._replace(arrays={e: array for e, array in outcome.arrays.items() if e in changed})
 
         return PreparedCall(_uses_last_input(trace.jaxpr), run)
 

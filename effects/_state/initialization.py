@@ -138,7 +138,7 @@ class _Creating(Handler):
             raise _needs_data(jaxpr, outvars, arrays)
         nested = _Creating(self.traced, self.key)  # a handler can only run once at a time
         nested.known = self.known
-        return nested.run(compat.evaluate, part, *inputs)
+        return nested.run(compat.evaluate, compat.with_dynamic_key_slices(part), *inputs)
 
     def answer(self, request: Request, args: Values) -> Values:
         if request.address.owner != self.traced.slots.owner:

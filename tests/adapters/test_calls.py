@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import effects as fx
-from tests.helpers import assert_same, import_nnx, python, refused
+from tests.helpers import assert_same, compilations, import_nnx, python, refused
 
 pytestmark = pytest.mark.usefixtures("default_types")
 KEY, X = jax.random.key(0), np.arange(6, dtype="f4").reshape(2, 3)
@@ -224,3 +224,29 @@ def test_a_clause_of_param_passes_through_the_transformations_of_nnx(nnx):
     module = Recomputed(3, 3, rngs=nnx.Rngs(0))
     doubled = fx.handle({fx.param: lambda *args: 2 * fx.param(*args)})(fx.from_nnx(module, name="net"))
     assert_same(started(doubled, X)[0], 2 * module(X))
+
+
+def test_a_large_module_has_the_same_gradient_and_state_in_its_first_trace_and_later_ones():
+    def f(x):
+        for _ in range(6):
+            x = jnp.tanh(hk.BatchNorm(True, True, 0.5)(hk.Linear(3)(x), True))
+        return x.var()
+
+    params, stats = (own := hk.transform_with_state(f)).init(KEY, X)
+    layer = fx.from_haiku(f, name="net", params=params, state=stats)
+    want = jax.jit(jax.grad(own.apply, has_aux=True))(params, stats, None, X)
+    for _ in range(2):
+        g = fx.with_state(fx.value_and_grad(layer))
+        (_, grads), state = g.jit()(fx.with_state(layer).init(None, X), X)
+        assert_same(layer.unwrap(state | grads), want, rtol=1e-3, atol=1e-4)
+
+
+def test_init_compiles_no_more_for_more_layers():
+    def count(depth):
+        layer = fx.from_equinox(lambda key: eqx.nn.MLP(3, 3, 3, depth, key=key), name="net")
+        with compilations() as events:
+            fx.with_state(layer).init(KEY, X[0])
+        return len(events)
+
+    count(1)
+    assert count(20) <= count(3) + 1

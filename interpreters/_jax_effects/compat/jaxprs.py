@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax._src import (
     core,
     util,
@@ -15,6 +16,7 @@ from jax._src.interpreters import partial_eval as pe
 from jax._src.state.types import AccumEffect, RefEffect, WriteEffect
 
 from .aliases import Aval, Eqn, Function, Jaxpr, untyped_core
+from .avals import is_key
 
 ClosedJaxpr: Any = untyped_core.ClosedJaxpr if jax.__version_info__ < (0, 11) else core.Jaxpr
 Var: Any = core.Var
@@ -56,6 +58,21 @@ def without_dead_code(jaxpr: Jaxpr, outputs: Sequence[bool]) -> tuple[Jaxpr, lis
     live, used = pe.dce_jaxpr(without_constants(jaxpr).jaxpr, outputs)
     consts = dict(zip(live.invars, itertools.compress(jaxpr.consts, used), strict=False))
     return with_equations(live, live.eqns, live.invars[len(consts) :], live.outvars, consts), list(used[count:])
+
+
+def with_dynamic_key_slices(jaxpr: Jaxpr) -> Jaxpr:
+    """For evaluation outside `jit`, where JAX compiles a `slice` for each position, and a `dynamic_slice` only once."""
+
+    def dynamic(eqn: Eqn) -> Eqn:
+        is_slice = eqn.primitive is jax.lax.slice_p and set(eqn.params["strides"] or ()) <= {1}
+        if not is_slice or not is_key(eqn.invars[0].aval):
+            return eqn
+        starts = [Literal(start, jax.typeof(start)) for start in map(np.int32, eqn.params["start_indices"])]
+        params = {"slice_sizes": eqn.outvars[0].aval.shape}
+        return eqn.replace(primitive=jax.lax.dynamic_slice_p, invars=[*eqn.invars, *starts], params=params)
+
+    consts = dict(zip(jaxpr.jaxpr.constvars, jaxpr.consts, strict=True))
+    return with_equations(jaxpr, list(map(dynamic, jaxpr.eqns)), jaxpr.jaxpr.invars, jaxpr.jaxpr.outvars, consts)
 
 
 def evaluate(jaxpr: Jaxpr, *args: Any, keep_lines: bool = True) -> list[Any]:

@@ -54,3 +54,5 @@ LINEARIZE_FROM_JVP = (ad, "linearize_from_jvp")
 LOSSY_HOISTING = [(loops, "_scan_known_hoisting")] if jax.__version_info__ < (0, 12) else []
 linear_transpose = vars(api).get("_linear_transpose", api.linear_transpose)
 trace_without_running = pjit.jit_trace
+#: The getter of `tracer.sharding`, whose error takes a pass over the whole trace to word, and is then discarded.
+slow_getters = [untyped_core.Tracer.sharding.fget] if jax.__version_info__ < (0, 12) else []

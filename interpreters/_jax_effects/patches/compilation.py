@@ -17,7 +17,8 @@ from _jax_effects.core.requests import current_handler
 def trace_jit(original: Function, /, fun: Any, *args: Any) -> Any:
     current, cached_as = context.local.context, fun
     is_plain = current is context.ROOT or current is context.NO_CONTEXT
-    if is_plain or not (traced := sharing.trace_jit(original, fun, *args)):
+    may_share = not is_plain or (current is context.ROOT and sharing.is_marked(fun))
+    if not (may_share and (traced := sharing.trace_jit(original, fun, *args))):
         cached_as = fun if is_plain else stand_ins.stand_in(fun)
         with operations_used.Recording() as recording:
             traced = original(cached_as, *args)
@@ -80,3 +81,10 @@ def compile_primitive(original: Function, primitive: Any, /, **params: Any) -> A
     if context.local.context is context.ROOT:
         return original(primitive, **params)
     return context.ROOT.run(original, primitive, **params)
+
+
+def missing_attribute(original: Function, tracer: Any) -> Any:
+    """Fails at once. Flax NNX asks at each write to a variable, which would make tracing a module quadratic."""
+    if context.local.context is context.ROOT:
+        return original(tracer)
+    raise AttributeError

@@ -59,6 +59,7 @@ def _public_functions() -> list[tuple[Function, Wrapper]]:
         (compat.eval_context, transformations.eval_context),
         (compat.linear_transpose, _RUNS_PROGRAM),
         (compat.trace_without_running, compilation.trace_without_running),
+        *((getter, compilation.missing_attribute) for getter in compat.slow_getters),
         (jax.make_jaxpr, closure_conversion.make_jaxpr),
         (jax.closure_convert, closure_conversion.closure_convert),
         (jax.custom_derivatives.linear_call, callbacks.linear_call),
