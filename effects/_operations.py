@@ -11,7 +11,7 @@ from _jax_effects.caching.clauses import Clauses, open_handlers
 from _jax_effects.core import context, traces
 from _jax_effects.core.blocks import Block
 from _jax_effects.core.context import Context
-from _jax_effects.core.errors import check_options, refusal
+from _jax_effects.core.errors import refusal
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -121,6 +121,5 @@ def handle(clauses: Mapping[Any, Callable[..., Any]]) -> Block:
         if not callable(clause):
             raise refusal(f"The clause for '{name}' must be a function, such as lambda: value. Got {clause!r}.")
         record.has_been_handled, by_record[record] = True, clause
-    check_options("'handle'")
     item = Clauses(by_record)
     return Block(lambda current: current.within(item))

@@ -13,6 +13,12 @@ if os.environ.get("STRICT"):
     jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("rejected_with"):
+        if getattr(jax.config, mark.args[0], False):
+            pytest.skip(f"JAX rejects it with {mark.args[0]}")
+
+
 @pytest.fixture(params=["eager", "jit"])
 def run(request):
     """run(f, state, *args) is with_state(f)(state, *args), once bare and once under jax.jit."""

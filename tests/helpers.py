@@ -107,6 +107,22 @@ def compilations():
         jax.monitoring.unregister_event_duration_listener(listen)
 
 
+def is_on(option):
+    return getattr(jax.config, option, False)
+
+
+@contextlib.contextmanager
+def switched_on(*options):
+    before = {option: getattr(jax.config, option) for option in options}
+    try:
+        for option in options:
+            jax.config.update(option, True)
+        yield
+    finally:
+        for option, value in before.items():
+            jax.config.update(option, value)
+
+
 def import_nnx():
     """Flax NNX uses private names of JAX, so it may not import on the newest."""
     return pytest.importorskip("flax.nnx", exc_type=ImportError)

@@ -127,14 +127,16 @@ class Program:
             is_intact = list(map(id, before)) == list(map(id, jax.tree.leaves(call)))
             return Outcome(result, changed, sown), None if is_intact else call
 
-        self.module = module
+        self.module, self._axis_env = module, compat.axis_env()
         self._apply, self._create = _Jitted(apply, "layer"), _Jitted(module.create, "layer_init")
         #: For a module that finds its arrays as it is called: all that it has been seen to have.
         self.known: Shapes = {}
 
     def trace_create(self, key: jax.Array, call: Call | None) -> Trace:
         """The key is the first input."""
-        return self._create.trace(key, call)
+        # Without a call it has no use for the caller's axis names, and JAX would trace it again for each set of them.
+        with compat.under_axis_env(self._axis_env if call is None else compat.axis_env()):
+            return self._create.trace(key, call)
 
     def prepare(self, arrays: Arrays, call: Call) -> PreparedCall:
         trace = self._apply.trace(arrays, call, jax.random.key(0))

@@ -250,3 +250,10 @@ def test_init_compiles_no_more_for_more_layers():
 
     count(1)
     assert count(20) <= count(3) + 1
+
+
+def test_a_function_that_makes_a_module_runs_once():
+    runs = []
+    layer = fx.from_equinox(lambda key: (runs.append(1), eqx.nn.Linear(3, 3, key=key))[1], name="net")
+    fx.with_state(fx.vmap(layer, state_axes={"params/net/weight": 0, "params/net/bias": None})).init(KEY, X)
+    assert runs == [1]

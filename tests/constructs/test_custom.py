@@ -16,6 +16,7 @@ from tests.helpers import (
     assert_same,
     draw,
     get,
+    is_on,
     put,
     refused,
     scanned,
@@ -58,6 +59,8 @@ def test_python_without_effects_runs_as_often_as_in_plain_jax(wrap, custom):
 
 @both_kinds
 def test_a_python_if_works_as_in_plain_jax(custom):
+    if is_on("jax_custom_jvp3" if custom is with_slope else "jax_custom_vjp3"):
+        pytest.skip("JAX traces the function")
     f = custom(lambda x: tick(x * get("w")) if x > 0 else x, lambda g: g * get("w"))
     assert fx.with_state(jax.value_and_grad(f))({"w": F(3), "n": 0}, F(2)) == ((6, 3), {"w": 3, "n": 1})
 
@@ -200,7 +203,7 @@ def test_static_arguments_keywords_and_symbolic_zeros(run, wrap):
         return tick(x * y, name)
 
     def forward(x, name, y):
-        assert (x.perturbed, y.perturbed) == (True, False)
+        assert (x.perturbed, y.perturbed) == (True, wrap is checkpoint and is_on("jax_remat3"))
         return f(x.value, name, y.value), None
 
     f.defvjp(forward, lambda name, _, g: (add(name + "_back", 1), (7 * g, None))[1], symbolic_zeros=True)
@@ -229,18 +232,6 @@ def test_custom_vmap(run, wrap):
         run(fx.vmap(scale, state_axes={"w": 0}), {"w": XS}, XS)
 
 
-@pytest.mark.parametrize("option", ["jax_remat3", "jax_custom_vjp3", "jax_custom_jvp3", "jax_scan3"])
-def test_jaxs_experimental_implementations_are_refused_by_name(run, option):
-    if not hasattr(jax.config, option):
-        pytest.skip("not in this JAX")
-    jax.config.update(option, True)
-    try:
-        with refused("'n'", option):
-            run(grad(checkpoint(with_backward(lambda x: tick(x), lambda g: g))), {"n": 0}, F(1))
-    finally:
-        jax.config.update(option, False)
-
-
 def test_an_effect_in_the_rule_alone_gets_past_handlers_that_have_no_part_in_it(run):
     f = scanned(in_rule_alone(lambda _: add("n", 1)))
     loss = lambda: fx.with_logs(f)(get("params/w"))[0]
@@ -250,8 +241,12 @@ def test_an_effect_in_the_rule_alone_gets_past_handlers_that_have_no_part_in_it(
 def test_an_effect_in_the_rule_alone_is_not_repeated_by_a_recomputation(run):
     f = jax.custom_jvp(lambda x: x)
     f.defjvp(lambda xs, ts: (add("n", 1), (f(*xs), ts[0]))[1])
-    with refused("'n'", "checkpoint"):
-        run(grad(grad(checkpoint(lambda x: jnp.sin(f(x))))), {"n": 0}, F(1))
+    twice = lambda wrap: run(grad(grad(wrap(lambda x: jnp.sin(f(x))))), {"n": 0}, F(1))
+    if is_on("jax_remat3"):
+        assert_same(twice(checkpoint), twice(lambda f: f))
+    else:
+        with refused("'n'", "checkpoint"):
+            twice(checkpoint)
 
 
 def test_jax_still_explains_arguments_that_do_not_fit():
@@ -284,13 +279,3 @@ def test_custom_gradient_logs_to_the_with_logs_of_the_backward_pass(wrap, name, 
     _, pull = jax.vjp(watch, F(1))
     assert pull(F(2)) == (2,)
     assert fx.with_logs(pull)(F(2))[1][logged_as].tolist() == [2] * (3 if wrap is scanned else 1)
-
-
-@pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="new in JAX 0.12")
-def test_a_rule_with_generic_batching_has_no_effects_in_lanes_that_skip_it(run):
-    f = jax.custom_vjp(lambda x: x)
-    f.defvjp(lambda x: (x, None), lambda _, g: (add("n", 1), (g,))[1], generic_batching=True)
-    branch = lambda x: lax.cond(x > 3, f, jnp.sin, x)
-    assert run(grad(branch), {"n": 0}, F(4))[1] == {"n": 1}
-    with refused("'n'", "generic_batching"):
-        run(grad(lambda xs: vmap(branch)(xs).sum()), {"n": 0}, XS)

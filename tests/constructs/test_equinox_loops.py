@@ -11,7 +11,7 @@ import pytest
 from equinox import internal as eqxi
 
 import effects as fx
-from tests.helpers import XS, F, add, assert_same, draw, get, put, refused, seeded, tap, tick
+from tests.helpers import XS, F, add, assert_same, draw, get, is_on, put, refused, seeded, tap, tick
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 KINDS = pytest.mark.parametrize("kind", ["lax", "bounded", "checkpointed"])
@@ -174,6 +174,7 @@ def evaluations(solve):
 
 
 @pytest.mark.parametrize("solver", [diffrax.Tsit5(), diffrax.Kvaerno3()], ids=["explicit", "implicit"])
+@pytest.mark.rejected_with("jax_custom_jvp3")
 def test_adaptive_diffrax_and_its_gradients(solver):
     def loss(y0):
         y = decay(lambda: get("params/rate"), y0, solver)
@@ -185,6 +186,7 @@ def test_adaptive_diffrax_and_its_gradients(solver):
 
 
 @pytest.mark.parametrize("adjoint", [diffrax.RecursiveCheckpointAdjoint(), diffrax.DirectAdjoint()], ids=type)
+@pytest.mark.rejected_with("jax_custom_jvp3")
 def test_diffrax_counts_each_lanes_own_evaluations_under_grad(adjoint):
     def solve(count, rate):
         return decay(lambda: rate, F(2), diffrax.Heun(), count, adjoint=adjoint, max_steps=1024)
@@ -196,6 +198,7 @@ def test_diffrax_counts_each_lanes_own_evaluations_under_grad(adjoint):
     assert_same(slopes, -2 * np.exp(-rates), atol=1e-3)
 
 
+@pytest.mark.rejected_with("jax_custom_jvp3")
 def test_an_implicit_solver_counts_only_its_forward_pass():
     solve = lambda count, rate: decay(lambda: rate, F(2), diffrax.Kvaerno3(), count)
     counted = fx.scope("a")(functools.partial(solve, lambda: add("n", 1)))
@@ -224,6 +227,7 @@ def test_optimistix_counts_each_lanes_own_evaluations():
     assert counts.tolist() == [evaluations(functools.partial(solve, start=start)) for start in starts]
 
 
+@pytest.mark.rejected_with("jax_custom_jvp3")
 def test_batch_norm_in_a_vector_field_under_grad():
     def solve(ys):
         field = lambda t, y, _: fx.nn.batch_norm(y, name="norm", training=True, momentum=0.5)
@@ -255,6 +259,8 @@ REFUSALS = {
 @pytest.mark.parametrize("case", REFUSALS)
 def test_a_refusal_shows_the_users_line(run, case):
     transform, effect, options, advice = REFUSALS[case]
+    if options and is_on("jax_custom_jvp3"):
+        pytest.skip("JAX rejects BacksolveAdjoint")
     with pytest.raises(fx.EffectError, match=advice) as caught:
         run(transform(lambda y0: decay(lambda: get("w"), y0, diffrax.Heun(), effect, **options)), {"w": F(1)}, XS)
     assert f'File "{__file__}"' in str(caught.value)

@@ -71,6 +71,7 @@ def test_constructs_and_custom_rules_in_flax_scan(run):
     assert_same(run(f, {"n": 0}, F(0)), ((F(16), {"x": XS}), {"n": 16}))
 
 
+@pytest.mark.rejected_with("jax_custom_vjp3")
 def test_a_haiku_model_with_a_custom_vjp_is_unchanged(run):
     noisy = with_backward(lambda x: x * jax.random.uniform(hk.next_rng_key(), dtype=F), lambda g: 2 * g)
     model = hk.transform(lambda x: hk.dropout(hk.next_rng_key(), 0.5, noisy(hk.Linear(8)(x))).sum())

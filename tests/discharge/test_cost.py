@@ -12,6 +12,7 @@ import effects as fx
 from tests.helpers import (
     equations,
     get,
+    is_on,
     put,
     repeat,
     scanned,
@@ -76,6 +77,7 @@ def test_only_jaxs_own_primitives_are_left():
         "random_unwrap",
         "random_wrap",
         "one_minus_square",
+        "call_hi_primitive",
     }
 
 
@@ -96,6 +98,11 @@ def test_names_and_policies_survive():
 
     g = fx.with_state(jax.named_scope("outer_name")(scanned(jax.checkpoint(jax.jit(block), policy=policy))))
     found = {eqn.primitive.name: eqn for eqn in equations(jax.make_jaxpr(g)(STATE, X))}
-    assert (found["remat2"].params["policy"], found["jit"].params["name"]) == (policy, "block")
+    if is_on("jax_remat3"):
+        remat = found["call_hi_primitive"].params["_prim"].params
+        found |= {eqn.primitive.name: eqn for eqn in equations(remat["jaxpr"])}
+    else:
+        remat = found["remat2"].params
+    assert (remat["policy"], found["jit"].params["name"]) == (policy, "block")
     text = jax.jit(g).lower(STATE, X).compile().as_text()
     assert any(all(word in line for word in ("outer_name", "inner_name", "tanh")) for line in text.splitlines())

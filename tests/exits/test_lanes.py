@@ -126,6 +126,7 @@ def solve(rate):
     return diffrax.diffeqsolve(diffrax.ODETerm(field), diffrax.Euler(), F(0), F(1), F(1 / 8), F(1)).ys[0]
 
 
+@pytest.mark.rejected_with("jax_custom_jvp3")
 def test_the_first_lane_to_blow_up_stops_a_batch_of_solves_and_their_gradient(standard_promotion):
     f = fx.catch(lambda rates: jax.vmap(solve)(rates).sum(), CAUGHT)
     value, slopes = jax.grad(lambda rates: (jax.jit(f)(rates),) * 2, has_aux=True)(np.array([1.5, 4], "f4"))[::-1]

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from hypothesis import strategies as st
 
+from tests.helpers import is_on
+
 SCOPES = ("", "p/", "q/", "p/p/", "p/q/", "q/p/", "q/q/")
 #: The slots that are updated at an index. Short and long ones leave a loop by different rules.
 ROWS = {"sums": 3, "counts": 40, "lows": 40, "cells": 3}
@@ -94,10 +96,10 @@ def _blocks(at):
     if not at.checks_vma:  # Equinox's own loops fail that check
         kinds += ["bounded while"] + ["lax while"] * ("r" not in at.derivatives)
         # Equinox itself can take one reverse derivative of these, and none across a shard_map.
-        # Nor can it under vmap(grad(cond)), if the lanes differ.
+        # Nor can it under vmap(grad(cond)), if the lanes differ, or in any body with that option on.
         is_masked = at.derivative_in_lanes and at.per_lane_control
-        has_derivative = at.derivatives == "r" and not at.sharded and not is_masked
-        kinds += ["checkpointed while", "checkpointed scan"] * (has_derivative or not at.derivatives)
+        has_derivative = at.derivatives == "r" and not (at.sharded or is_masked or is_on("jax_custom_jvp3"))
+        kinds += ["checkpointed while", "checkpointed scan"] * (not at.derivatives or has_derivative)
     return kinds
 
 

@@ -206,6 +206,7 @@ def test_a_backward_rule_that_cannot_tell_its_lane_is_refused():
         fx.with_state(grad(lambda xs: (f(xs) ** 2).sum()))({"sum": XS[:2]}, XS.reshape(2, 2))
 
 
+@pytest.mark.rejected_with("jax_custom_jvp3")
 def test_a_stack_does_not_disturb_custom_functions_without_effects(run, standard_promotion):
     from equinox import internal as eqxi
 

@@ -106,4 +106,4 @@ class SharedTrace:
 def _may_hide_calls(jaxpr: Jaxpr) -> bool:
     """Whether a body in `jaxpr` may have come from a cache that leaves no record, as those of `reduce` do."""
     bodies = ((eqn, body) for eqn in jaxpr.eqns for body in compat.bodies_in(eqn.params))
-    return any(compat.has_own_cache(eqn.primitive) or _may_hide_calls(body) for eqn, body in bodies)
+    return any(compat.has_own_cache(compat.name_of(eqn)) or _may_hide_calls(body) for eqn, body in bodies)

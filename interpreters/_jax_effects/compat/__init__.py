@@ -10,6 +10,7 @@ try:
     from .avals import *
     from .constructs import *
     from .custom import *
+    from .hijax import *
     from .jaxprs import *
     from .jit import *
     from .options import *

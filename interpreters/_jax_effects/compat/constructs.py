@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import jax
 from jax._src import (
     ad_checkpoint,
+    config,
     util,
 )
 from jax._src.lax.control_flow import conditionals
 
 from .aliases import Eqn, Function, Jaxpr, Params, Values
+from .hijax import bind_hijax_like, construct_name, is_hijax, is_hijax_checkpoint, own_params
 from .jaxprs import JAXPR_TYPES, without_constants
 from .jit import UNSPECIFIED, jit_p
 
@@ -23,21 +25,23 @@ def switch(index: Any, branches: Sequence[Function], params: Params) -> Any:
 
 def bind_checkpoint(jaxpr: Jaxpr, args: Sequence[Any], params: Params) -> Any:
     """Binds a `checkpoint` with another body, which has further inputs and outputs after the original ones."""
-    prevent_cse = params["prevent_cse"]
-    if isinstance(prevent_cse, tuple):
-        prevent_cse = (False,) * len(jaxpr.consts) + prevent_cse + (True,) * (len(args) - len(prevent_cse))
-    body = without_constants(jaxpr).jaxpr
-    return ad_checkpoint.remat_p.bind(*jaxpr.consts, *args, **{**params, "jaxpr": body, "prevent_cse": prevent_cse})
+    changes = {"jaxpr": without_constants(jaxpr)}
+    if isinstance(flags := own_params(params).get("prevent_cse"), tuple):
+        changes["prevent_cse"] = (False,) * len(jaxpr.consts) + flags + (True,) * (len(args) - len(flags))
+    if is_hijax(params):
+        return bind_hijax_like(params, [*jaxpr.consts, *args], **changes)
+    return ad_checkpoint.remat_p.bind(*jaxpr.consts, *args, **params | changes | {"jaxpr": changes["jaxpr"].jaxpr})
+
+
+def checkpoint_policy(params: Params) -> Any:
+    return own_params(params)["policy"]
 
 
 def is_recomputation(params: Params) -> bool:
     """Whether these are the parameters of the copy of a `checkpoint` that the backward pass runs."""
+    if is_hijax_checkpoint(params):
+        return own_params(params)["jaxpr"].jaxpr.debug_info.func_name == "make_bwd"
     return params.get("differentiated") is True
-
-
-def declared_effects(params: Params) -> Any:
-    """The effects of a `hijax` primitive, which keeps its bodies in a Python object."""
-    return getattr(params.get("_prim"), "effects", ())
 
 
 def bind_jit_with(body: Jaxpr, args: Values, params: Params) -> Values:
@@ -71,6 +75,10 @@ CALL_PRIMITIVES = (
 )
 
 
+def name_of(eqn: Eqn) -> str:
+    return construct_name(eqn.primitive, eqn.params)
+
+
 class Scan(NamedTuple):
     """The parts of a `scan` equation."""
 
@@ -92,7 +100,8 @@ def scan_parts(params: Params, operands: Values) -> Scan:
 
 def scan(step: Function, init: Any, xs: Any, length: Any, reverse: bool, unroll: Any) -> Any:
     """`lax.scan` with the options of an equation. It takes a symbolic length only from `xs`."""
-    return jax.lax.scan(step, init, xs, None if jax.tree.leaves(xs) else length, reverse, unroll)
+    with config.scan3(False):  # the equation is of the other kind, and `scan3` ignores `reverse`
+        return jax.lax.scan(step, init, xs, None if jax.tree.leaves(xs) else length, reverse, unroll)
 
 
 class While(NamedTuple):
@@ -153,7 +162,7 @@ def collective_axes(eqn: Eqn) -> tuple[Any, bool]:
 def bodies_in(params: Params) -> list[Jaxpr]:
     """The jaxprs among a primitive's parameters. This runs for every operation under a handler."""
     found = []
-    for value in params.values():
+    for value in own_params(params).values():
         if type(value) in JAXPR_TYPES:
             found.append(value)
         elif isinstance(value, tuple) and value and type(value[0]) in JAXPR_TYPES:

@@ -1,4 +1,4 @@
-"""The insides of `custom_jvp`, `custom_vjp`, `custom_gradient` and `hijax` primitives."""
+"""The insides of `custom_jvp`, `custom_vjp` and `custom_gradient`."""
 
 import functools
 import os
@@ -11,6 +11,7 @@ from jax._src import linear_util as lu
 from jax._src.api_util import resolve_kwargs as resolve_kwargs
 
 from .aliases import Function, Params
+from .hijax import around_hijax_rules, is_hijax
 from .jit import is_array_library
 
 
@@ -21,29 +22,34 @@ def _around_rule(rule: Function, run: Function, *args: Any) -> Any:
 
 def around_rules(params: Params, run: Function) -> Params:
     """The parameters of a custom function's primitive, with each call of a derivative rule made as `run(call)`."""
+    if is_hijax(params):
+        return around_hijax_rules(params, lambda rule: lambda *args: run(functools.partial(rule, *args)))
     fun, *rules = params["subfuns"]
     return params | {"subfuns": (fun, *(_around_rule(rule, run) for rule in rules))}
 
 
-def is_custom_vjp(params: Params) -> bool:
-    return "out_trees" in params
+def is_classic_custom_jvp(params: Params) -> bool:
+    return "subfuns" in params and "out_trees" not in params
 
 
-def is_plain_custom_function(custom: Any) -> bool:
-    """False for the kinds of `custom_vjp` that JAX 0.12 adds, whose rules have other signatures."""
-    return not any(getattr(custom, name, None) for name in ("with_logs", "with_accums", "remat_rules"))
+def remat_rules(custom: Any) -> tuple[Any, ...]:
+    """What `defremat` has defined: three rules, and an option."""
+    return getattr(custom, "remat_rules", None) or ()
 
 
-def hides_its_rules(custom: Any) -> bool:
-    """Whether a custom function becomes a `hijax` primitive, whose rules we cannot guard as it is batched."""
-    return getattr(custom, "generic_batching", False)
+def backward_rule_with_inputs(custom: Any, rule: Function) -> Function:
+    """From a backward rule for `f(*args)`, one for `f(inputs, args)` that gives `inputs` no cotangent."""
 
+    def as_tuple(cotangents: Any) -> Any:
+        return None, tuple(cotangents) if isinstance(cotangents, list) else cotangents
 
-#: The methods through which JAX runs a `hijax` primitive.
-HIJAX_RULES = (
-    *("expand", "staging", "batch", "batch_dim_rule", "dce", "remat"),
-    *("jvp", "lin", "linearized", "transpose", "vjp_fwd", "vjp_bwd"),
-)
+    def with_inputs(residuals: Any, cotangent: Any, *accumulators: Any) -> Any:
+        if accumulators:  # `defvjp_with_accums`
+            return rule(residuals, cotangent, *accumulators[1])
+        results = rule(residuals, cotangent)
+        return (as_tuple(results[0]), *results[1:]) if getattr(custom, "with_logs", False) else as_tuple(results)
+
+    return with_inputs
 
 
 def around_gradient_rule(fwd: Any, wrap: Callable[[Any], Any]) -> Any:

@@ -48,7 +48,7 @@ def with_equations(
     """A closed jaxpr made of parts of `jaxpr`."""
     debug = closed(jaxpr).jaxpr.debug_info.with_unknown_names()
     found = pe.make_jaxpr_effects(list(consts), invars, outvars, eqns)
-    part = untyped_core.Jaxpr(list(consts), invars, outvars, eqns, found, debug)
+    part = untyped_core.Jaxpr(list(consts), invars, outvars, eqns, found, debug, is_high=closed(jaxpr).jaxpr.is_high)
     return ClosedJaxpr(part, list(consts.values()))
 
 
@@ -102,7 +102,7 @@ def uses_axis_names(jaxpr: Jaxpr) -> bool:
 def is_plain_body(jaxpr: Jaxpr) -> bool:
     """False if a primitive with this body would need rules of its own for Refs or `hijax` types."""
     has_refs = any(isinstance(effect, RefEffect | core.InternalMutableArrayEffect) for effect in jaxpr.effects)
-    return not (has_refs or closed(jaxpr).jaxpr.is_high)
+    return not (has_refs or any(aval.is_high for aval in (*jaxpr.in_avals, *jaxpr.out_avals)))
 
 
 def linearized_jaxpr(result: Sequence[Any]) -> Jaxpr:

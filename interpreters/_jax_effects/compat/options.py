@@ -10,14 +10,25 @@ from jax._src import (
 )
 from jax._src import mesh as mesh_lib
 
-# Options that swap in implementations whose bodies are not ordinary jaxpr parameters.
-_UNSUPPORTED_OPTIONS = [
-    getattr(config, name) for name in ("remat3", "custom_vjp3", "custom_jvp3", "scan3") if hasattr(config, name)
-]
+from .aliases import Function
 
 
 def axis_is_bound(name: Any) -> bool:
     return core.get_axis_env().axis_exists(name)
+
+
+axis_env: Function = core.get_axis_env
+
+
+@contextlib.contextmanager
+def under_axis_env(env: Any) -> Iterator[None]:
+    """Binds other axis names. In a `shard_map` it does nothing, since the types of values refer to its axes."""
+    previous = axis_env()
+    try:
+        core.trace_ctx.set_axis_env(previous if mesh_lib.get_abstract_mesh().manual_axes else env)
+        yield
+    finally:
+        core.trace_ctx.set_axis_env(previous)
 
 
 def spmd_axes() -> Any:
@@ -43,10 +54,6 @@ def folds_constants() -> bool:
 
 def jit_is_disabled() -> bool:
     return config.disable_jit.value
-
-
-def unsupported_options() -> list[str]:
-    return [option.name for option in _UNSUPPORTED_OPTIONS if option.value]
 
 
 @contextlib.contextmanager

@@ -35,6 +35,7 @@ LOWER = (stages.Traced, "lower")
 COMPILE = (stages.Lowered, "compile")
 COMPILE_PRIMITIVE = (dispatch, "xla_primitive_callable")
 CALL_HIJAX = (vars(hijax).get("HiPrim") or vars(hijax)["VJPHiPrimitive"], "__call__")
+BATCH_HIJAX_RULE = [(hijax, "vmap_rule")] if jax.__version_info__ >= (0, 12) else []
 INTERNAL_VMAP = (api, "vmap")
 PARTIAL_EVAL = (jax.interpreters.partial_eval, "trace_to_jaxpr_nounits")  # where older versions of Flax find it
 LINEARIZE = (ad, "linearize")

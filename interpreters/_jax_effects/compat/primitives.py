@@ -15,7 +15,8 @@ from jax._src.interpreters import ad, batching, mlir
 
 from .aliases import Eqn, Function, Values
 from .avals import Zero
-from .jaxprs import evaluate
+from .constructs import bodies_in, name_of
+from .jaxprs import closed, evaluate
 
 Primitive: Any = core.Primitive
 
@@ -48,6 +49,9 @@ register_linear: Function = ad.deflinear2
 
 
 def lower_as(primitive: Any, fun: Function, *, multiple_results: bool) -> None:
+    """Also where the primitive's bodies have `hijax` primitives, which JAX expands before it lowers a program."""
+    primitive.to_lojax = fun
+    primitive.is_high = lambda *_, **params: any(closed(body).jaxpr.is_high for body in bodies_in(params))
     register_lowering(primitive, mlir.lower_fun(fun, multiple_results=multiple_results))
 
 
@@ -79,9 +83,11 @@ def is_foreign(primitive: Any) -> bool:
 
 def may_run_python(eqn: Eqn) -> bool:
     """Whether the equation has rules that are not JAX's own."""
-    if eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call"):
-        return not (eqn.params["call_jaxpr"].jaxpr.debug_info.func_filename or "").startswith(jax.__path__[0] + os.sep)
-    return is_foreign(eqn.primitive) or eqn.primitive.name == "pure_callback"
+    name = name_of(eqn)
+    if name in ("custom_jvp_call", "custom_vjp_call"):
+        filename = closed(bodies_in(eqn.params)[0]).jaxpr.debug_info.func_filename
+        return not (filename or "").startswith(jax.__path__[0] + os.sep)
+    return name == "pure_callback" or (is_foreign(eqn.primitive) and name != "remat2")
 
 
 def has_host_callbacks(lowering: Any) -> bool:

@@ -16,7 +16,7 @@ from .tracing import StagingTrace
 
 _EVICTABLE_TRACES = (
     *("jit", "scan", "while_cond", "while_body", "fori_loop", "cond", "switch", "checkpoint / remat", "shard_map"),
-    *("custom_jvp fun", "custom_vjp fun", "with_state"),
+    *("custom_jvp fun", "custom_vjp fun", "remat3", "with_state"),
 )
 
 
@@ -58,13 +58,7 @@ def all_known(trace: Trace, args: Values) -> bool:
     return all(trace.to_jaxpr_tracer(arg).is_known() for arg in args)
 
 
-def has_own_cache(primitive: Any) -> bool:
+def has_own_cache(name: str) -> bool:
     """Whether a primitive's bodies may be a user's functions that were not traced through `TRACE_BODIES`."""
-    is_arithmetic = primitive.name.startswith(("scatter-", "scatter_"))
-    return not is_arithmetic and primitive.name not in (
-        *CALL_PRIMITIVES,
-        "scan",
-        "while",
-        "cond",
-        "custom_linear_solve",
-    )
+    is_arithmetic = name.startswith(("scatter-", "scatter_"))
+    return not is_arithmetic and name not in (*CALL_PRIMITIVES, "scan", "while", "cond", "custom_linear_solve")

@@ -72,10 +72,10 @@ def call_custom_partitioning(original: Function, custom: Any, /, *args: Any, **k
 
 
 def call_hijax(original: Function, primitive: Any, /, *args: Any) -> Any:
-    if _is_jaxs_own(type(primitive)):
+    if not compat.has_unseen_rules(primitive):
         return original(primitive, *args)
     call, twin = CustomCall((), args), copy.copy(primitive)
-    reason = f"a rule of the hijax primitive {type(primitive).__name__}. Pass values in and out as usual."
+    reason = f"a rule of the hijax primitive '{compat.hijax_name(primitive)}'. Pass values in and out as usual."
 
     def run(rule: Function, *args: Any) -> Any:
         return call.for_later_rule().run(no_effects(reason).run, rule, *args)

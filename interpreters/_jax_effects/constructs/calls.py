@@ -1,5 +1,6 @@
 """The rules for constructs that run one body once: `jit`, `checkpoint`, and calls that only annotate."""
 
+import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -9,8 +10,16 @@ import jax
 from _jax_effects import compat
 from _jax_effects.compat import Jaxpr, Params, Values
 from _jax_effects.core import traces
+from _jax_effects.core.guards import Guard
 from _jax_effects.discharge.hoisting import hoisted_in
-from _jax_effects.discharge.rebuilding import ONCE, as_function, bind_pure, construct_key, discharge_of
+from _jax_effects.discharge.rebuilding import (
+    ONCE,
+    as_function,
+    bind_differentiated,
+    bind_pure,
+    construct_key,
+    discharge_of,
+)
 from _jax_effects.discharge.rules import Discharge
 from _jax_effects.exits.stretches import shards_left_by, with_throws_last
 
@@ -36,3 +45,18 @@ def inline_call(primitive: Any, args: Values, params: Params) -> Values:
     """A call that only annotates its body for the compiler."""
     (body,) = compat.bodies_in(params)
     return compat.evaluate(body, *args)
+
+
+class _RuleHasEffects(BaseException):
+    """Stops the differentiation of a `checkpoint` before the first request of a derivative rule in it is made."""
+
+
+def inline_if_rules_have_effects(bind: Callable[[], Values], args: Values, params: Params) -> Values:
+    """Differentiates a pure `checkpoint` under `jax_remat3`, which runs derivative rules in the backward pass.
+
+    If one has an effect that its function lacks, the body is inlined, so that the effect happens once and in order.
+    Only the saving of memory is lost.
+    """
+    with contextlib.suppress(_RuleHasEffects):
+        return Guard(lambda _: True, lambda _: _RuleHasEffects()).run(bind)
+    return bind_differentiated(functools.partial(inline_call, None, args, params), args)

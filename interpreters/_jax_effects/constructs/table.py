@@ -17,10 +17,10 @@ from .while_loop import discharge_while
 
 
 def bind_with_effects(primitive: Any, args: Values, params: Params) -> Values:
-    rule = RULES.get(primitive.name)
-    if rule is None:
-        raise unsupported(primitive.name, first_request(compat.bodies_in(params)))
-    return rule(primitive, args, params)
+    name = compat.construct_name(primitive, params)
+    if name not in RULES:
+        raise unsupported(name, first_request(compat.bodies_in(params)))
+    return RULES[name](primitive, args, params)
 
 
 RULES: dict[str, Callable[[Any, Values, Params], Values]] = {

@@ -26,8 +26,3 @@ def refusal(message: str) -> EffectError:
     if place is None:
         return EffectError(message)
     return EffectError(f'{message}\n  File "{place[0]}", line {place[1]}\n    {linecache.getline(*place).strip()}')
-
-
-def check_options(what: object) -> None:
-    if options := compat.unsupported_options():
-        raise refusal(f"{what} cannot be used with {' and '.join(options)}, whose bodies hide effects. Turn that off.")

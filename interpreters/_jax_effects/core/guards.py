@@ -19,7 +19,7 @@ class Guard(Handler):
 
     sees_nested_traces = True
 
-    def __init__(self, refuses: Callable[[Request], Any], error: Callable[[Request], EffectError]) -> None:
+    def __init__(self, refuses: Callable[[Request], Any], error: Callable[[Request], BaseException]) -> None:
         self.refuses, self.error = refuses, error
 
     def run(self, fun: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:

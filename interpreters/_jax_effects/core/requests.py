@@ -12,7 +12,7 @@ from _jax_effects import compat
 from _jax_effects.compat import Aval, Params, Trace, Values
 
 from . import context, meshes, partial_eval, traces
-from .errors import EffectError, check_options, refusal
+from .errors import EffectError, refusal
 from .flax_trial import trial_of
 from .lanes import JACOBIAN_AXIS, Lanes, VmapLanes
 from .tangents import Tangents
@@ -239,7 +239,6 @@ listeners = _Listeners()
 
 def perform(request: Request, *args: Any) -> Values:
     """Sends a request outward from the current trace to whatever answers or stages it."""
-    check_options(request)
     trace, handler = compat.current_trace(), current_handler.value
     if request.mutates and listeners.all:
         listeners.all -= [listener for listener in listeners.all if listener(request)]

@@ -63,14 +63,14 @@ def _evaluate_varying(axes: frozenset[Hashable], jaxpr: Jaxpr, *args: Any) -> li
 
 
 def _bind_varying(axes: frozenset[Hashable], eqn: Eqn, operands: Values) -> Values:
-    name, params = eqn.primitive.name, eqn.params
+    name, params = compat.name_of(eqn), eqn.params
     bodies = [functools.partial(_evaluate_varying, axes, body) for body in compat.bodies_in(params)]
     if name == "pvary":
         return traces.vary(list(operands), frozenset(params["axes"]))
     if name == "jit":
         return bodies[0](*operands)
     if name == "remat2":
-        return jax.checkpoint(bodies[0], policy=params["policy"])(*operands)
+        return jax.checkpoint(bodies[0], policy=compat.checkpoint_policy(params))(*operands)
     if name == "cond":
         return compat.switch(operands[0], [functools.partial(body, *operands[1:]) for body in bodies], params)
     if name == "scan":

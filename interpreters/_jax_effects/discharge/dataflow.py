@@ -92,8 +92,8 @@ def _mixed(eqn: Eqn, operands: list[Labels], rule: Rule) -> list[Labels]:
 
 
 def _through(eqn: Eqn, operands: list[Labels], rule: Rule) -> list[Labels]:
-    name, bodies = eqn.primitive.name, compat.bodies_in(eqn.params)
-    if name in compat.CALL_PRIMITIVES:
+    name, bodies = compat.name_of(eqn), compat.bodies_in(eqn.params)
+    if name in compat.CALL_PRIMITIVES and len(operands) == len(compat.closed(bodies[0]).in_avals):
         return propagate(bodies[0], operands, rule)
     if name == "cond":
         branches = [propagate(branch, operands[1:], rule) for branch in bodies]
@@ -142,7 +142,7 @@ def _forwarded_positions(jaxpr: Jaxpr) -> list[int | None]:
 
 def _forwarded_operands(eqn: Eqn) -> list[Any]:
     """For each result, the operand that it equals, or None."""
-    name, bodies = eqn.primitive.name, compat.bodies_in(eqn.params)
+    name, bodies = compat.name_of(eqn), compat.bodies_in(eqn.params)
 
     def through(body: Jaxpr, operands: Sequence[Any]) -> list[Any]:
         return [None if position is None else operands[position] for position in _forwarded_positions(body)]

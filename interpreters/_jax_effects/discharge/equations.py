@@ -26,7 +26,7 @@ def _staged_requests(jaxpr: Jaxpr) -> list[tuple[Any, tuple[Aval, ...], Any]]:
             found.append((eqn.params, tuple(var.aval for var in eqn.invars), eqn.source_info))
         elif compat.EFFECT in eqn.effects:
             with compat.at_source(eqn.source_info):
-                raise unsupported(eqn.primitive.name, first_request(compat.bodies_in(eqn.params)))
+                raise unsupported(compat.name_of(eqn), first_request(compat.bodies_in(eqn.params)))
     return found
 
 

@@ -70,7 +70,7 @@ def construct_key(primitive: Any, params: Params, body: Jaxpr) -> Hashable:
             return value[1:]
         return None if value is body else value
 
-    return primitive, *map(without_body, params.values())
+    return primitive, *map(without_body, compat.own_params(params).values())
 
 
 def as_function(body: Jaxpr) -> Callable[..., Values]:

@@ -8,11 +8,12 @@ import jax
 from _jax_effects import compat
 from _jax_effects.caching import sharing
 from _jax_effects.compat import Function, Params
+from _jax_effects.constructs.calls import inline_if_rules_have_effects
 from _jax_effects.constructs.custom import limits
 from _jax_effects.constructs.shard_map import bind_shard_map
 from _jax_effects.constructs.table import bind_with_effects
 from _jax_effects.core import partial_eval, traces
-from _jax_effects.core.guards import beneath_transformations, no_mutations, unsupported
+from _jax_effects.core.guards import beneath_transformations, no_mutations
 from _jax_effects.core.requests import current_handler
 from _jax_effects.core.traces import is_traced
 from _jax_effects.discharge.dataflow import staged_equation
@@ -21,23 +22,28 @@ from _jax_effects.discharge.rebuilding import bind_differentiated
 
 def primitive(original: Function, primitive: Any, trace: Any, args: Any, avals: Any, params: Params, /) -> Any:
     """Discharges a construct whose bodies have requests, and guards one whose rules may make some."""
+    if params and compat.is_hijax_custom_function(params):
+        return custom_primitive(original, primitive, trace, args, avals, params)
     if current_handler.value is None:
         return original(primitive, trace, args, avals, params)
-    if not (bodies := compat.bodies_in(params)):
-        if not compat.is_foreign(primitive):
-            return original(primitive, trace, args, avals, params)
-        if compat.EFFECT in compat.declared_effects(params):
-            raise unsupported(primitive.name, None)
-        return beneath_transformations(primitive.name, trace).run(original, primitive, trace, args, avals, params)
-    with compat.under_trace(trace):
-        if any(compat.EFFECT in body.effects for body in bodies):
+    bodies, is_foreign = compat.bodies_in(params), compat.is_foreign(primitive)
+    if not (bodies or is_foreign):
+        return original(primitive, trace, args, avals, params)
+    if any(compat.EFFECT in body.effects for body in bodies) or compat.EFFECT in compat.declared_effects(params):
+        with compat.under_trace(trace):
             return bind_with_effects(primitive, args, params)
-        if traces.differentiating(trace):
-            call = functools.partial(_in_bind, original, primitive, trace, args, avals, params)
-            if compat.is_recomputation(params):
-                return no_mutations(limits.RECOMPUTED).run(call)
-            return bind_differentiated(call, args)
-    return original(primitive, trace, args, avals, params)
+    if not bodies:
+        guard = beneath_transformations(compat.construct_name(primitive, params), trace)
+        return guard.run(original, primitive, trace, args, avals, params)
+    if not traces.differentiating(trace):
+        return original(primitive, trace, args, avals, params)
+    call = functools.partial(_in_bind, original, primitive, trace, args, avals, params)
+    with compat.under_trace(trace):
+        if compat.is_recomputation(params):
+            return no_mutations(limits.RECOMPUTED).run(call)
+        if compat.is_hijax_checkpoint(params):
+            return inline_if_rules_have_effects(call, args, params)
+        return bind_differentiated(call, args)
 
 
 def _in_bind(original: Function, *args: Any) -> Any:
@@ -66,7 +72,7 @@ def custom_primitive(original: Function, primitive: Any, trace: Any, args: Any, 
     """
     if limits.MASKED.is_set():
         params = compat.around_rules(params, limits.run_masked_rule)
-    if current_handler.value and partial_eval.would_drop_jvp_rule(trace, args) and not compat.is_custom_vjp(params):
+    if current_handler.value and partial_eval.would_drop_jvp_rule(trace, args) and compat.is_classic_custom_jvp(params):
         with compat.under_trace(trace):
             eqn, operands = staged_equation(lambda *args: primitive.bind(*args, **params), args)
         avals = [var.aval for var in eqn.outvars]

@@ -43,6 +43,7 @@ def _attributes() -> list[tuple[Any, Any, Function]]:
         (*compat.COMPILE, staleness.compile),
         (*compat.COMPILE_PRIMITIVE, compilation.compile_primitive),
         (*compat.INTERNAL_VMAP, transformations.vmap),
+        *((*target, transformations.batch_hijax_rule) for target in compat.BATCH_HIJAX_RULE),
         (*compat.PARTIAL_EVAL, transformations.flax_trial),
         (*compat.NEW_PARTIAL_EVAL, partial_eval.new_trace),
         (*compat.LINEARIZE_FROM_JVP, _RUNS_PROGRAM),

@@ -29,6 +29,17 @@ def batch_masking(original: Function, /, axis_data: Any, args: Any, dims: Any, *
     return current.within(limits.MASKED).run(original, axis_data, args, dims, **params)
 
 
+def batch_hijax_rule(original: Function, /, axis_data: Any, rule: Function, *args: Any, **kwargs: Any) -> Any:
+    """JAX maps a rule with a new `vmap`, which has to inherit the tags by which a throw finds its lanes."""
+
+    def tagged(*args: Any) -> Any:
+        for tag in compat.tags_of(axis_data):
+            compat.tag_lanes(compat.current_trace(), tag)
+        return rule(*args)
+
+    return original(axis_data, tagged if compat.tags_of(axis_data) else rule, *args, **kwargs)
+
+
 def eval_context(original: Function) -> Iterator[None]:
     """It steps outside the transformations around it, so an effect in it would skip their loops and lanes."""
     handler, trace = current_handler.value, compat.current_trace()

@@ -18,11 +18,10 @@ from jax import lax
 from _jax_effects import compat
 from _jax_effects.compat import Eqn, Function, Jaxpr, Values
 from _jax_effects.core import context, partial_eval, requests, traces
-from _jax_effects.core.guards import unsupported
+from _jax_effects.core.guards import no_effects
 from _jax_effects.core.requests import is_request, request_of
 from _jax_effects.core.traces import is_traced
 from _jax_effects.discharge.dataflow import NONE, Labels, propagate
-from _jax_effects.discharge.equations import first_request
 from _jax_effects.discharge.hoisting import hoist
 from _jax_effects.discharge.rebuilding import discharge_of
 from _jax_effects.discharge.rules import Discharge, DischargeContext, Runs
@@ -31,7 +30,6 @@ from _jax_effects.discharge.unknown_tangents import forbid_derivative, hidden_fr
 from .backward import Recorder, traced_before_it_runs
 from .call import CustomCall, clone, like, positional
 from .forward import AtCallSite
-from .limits import RuleLimits
 
 
 def _recorded(fwd: Function, *args: Any) -> Any:
@@ -51,20 +49,20 @@ def _after_reading(reads: Sequence[requests.Request], fun: Function, *args: Any)
 def call_custom_derivative(jax_call: Function, custom: Any, args: Values, kwargs: dict[str, Any]) -> Any:
     is_jvp = hasattr(custom, "jvp")
     resolved = positional(custom, args, kwargs)
-    if resolved is None or not (custom.jvp if is_jvp else custom.fwd and custom.bwd):
+    if resolved is None or not (custom.jvp if is_jvp else (custom.fwd and custom.bwd) or compat.remat_rules(custom)):
         return jax_call(custom, *args, **kwargs)
     args = resolved
     call, fun, trace = CustomCall(custom.nondiff_argnums, args), custom.fun, compat.current_trace()
-    if compat.hides_its_rules(custom):
-        call.limits.append(RuleLimits("a custom_vjp with generic_batching", recomputed=False, unmasked=True))
+    if compat.remat_rules(custom):
+        return jax_call(_without_effects(custom, call), *args)
     if not is_jvp and (fwd := compat.around_gradient_rule(custom.fwd, traced_before_it_runs)) is not custom.fwd:
         custom = clone(custom)
         custom.fwd = fwd
     static, dynamic = call.split(args)
     leaves = jax.tree.leaves(dynamic)
     handled = call.context.handles_requests
-    staged = handled and _is_staged(trace, leaves)
-    needed = call.needed_by_backward() if not is_jvp and compat.is_plain_custom_function(custom) else []
+    staged = handled and (compat.always_stages(custom, leaves) or _is_staged(trace, leaves))
+    needed = [] if is_jvp else call.needed_by_backward()
     if staged:
         static = jax.tree.map(_stop_tangent, static) if any(map(is_traced, jax.tree.leaves(static))) else static
         body, out_tree = traces.trace_call(
@@ -96,6 +94,22 @@ def call_custom_derivative(jax_call: Function, custom: Any, args: Values, kwargs
     return _forbid_through_reads(
         result, at_call.perturbed, _reads_behind_results(custom.fun, call, static, dynamic), {}
     )
+
+
+def _without_effects(custom: Any, call: CustomCall) -> Any:
+    """For `defremat`, whose rules run in either pass as a policy decides. They see the scope and the clauses."""
+    reason = "a custom_vjp function with defremat, or in one of its rules. Pass values in and out as usual."
+
+    def run(fun: Function, *args: Any) -> Any:
+        return call.for_later_rule().run(no_effects(reason).run, fun, *args)
+
+    def guarded(fun: Any) -> Any:
+        return like(fun, functools.partial(run, fun)) if callable(fun) else fun
+
+    wrapped = clone(custom)
+    wrapped.fun, wrapped.fwd, wrapped.bwd = map(guarded, (custom.fun, custom.fwd, custom.bwd))
+    wrapped.remat_rules = tuple(map(guarded, compat.remat_rules(custom)))
+    return wrapped
 
 
 def _is_staged(trace: compat.Trace, arguments: Values) -> bool:
@@ -162,8 +176,6 @@ def _call_with_effects(
 ) -> Any:
     """Discharges a custom function whose traced `body` has effects."""
     leaves = jax.tree.leaves(dynamic)
-    if not compat.is_plain_custom_function(custom):
-        raise unsupported(type(custom).__name__, first_request([body]))
     hoist(body, leaves)
     discharge = discharge_of([body], DischargeContext(Runs.OR_RULE))
     inputs = discharge.enter()
@@ -231,8 +243,8 @@ def _define_vjp(pure: Any, custom: Any, call: CustomCall, discharge: Discharge, 
         )
         return (out, effects), residuals
 
-    def bwd(residuals: Any, cotangents: Any) -> Any:
-        results = _backward(call, custom.bwd, *static, residuals, cotangents[0])
-        return None, tuple(results) if isinstance(results, list) else results
+    def bwd(residuals: Any, cotangents: Any, *accumulators: Any) -> Any:
+        return _backward(call, custom.bwd, *static, residuals, cotangents[0], *accumulators)
 
-    pure.fwd, pure.bwd = _named_like(custom.fwd, fwd), _named_like(custom.bwd, bwd)
+    pure.fwd = _named_like(custom.fwd, fwd)
+    pure.bwd = _named_like(custom.bwd, compat.backward_rule_with_inputs(custom, bwd))
