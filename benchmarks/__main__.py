@@ -1,27 +1,26 @@
 """Prints Markdown tables of timings taken side by side."""
 
 import argparse
+import importlib
 import os
 import platform
 
 import jax
 import matplotlib.pyplot as plt
 
-from .contenders import OURS
-from .handlers import handlers
-from .networks import eager, start_up, steps, tracing
-from .other_effects import other_effects
-from .rare_logs import rare_logs
-from .scaling import footprint, scaling
-from .solvers import solvers
-from .updates import updates
-
-NETWORKS = steps, tracing, start_up, eager
-FEATURES = other_effects, updates, rare_logs, handlers, solvers
-SECTIONS = {section.__name__: section for section in (*NETWORKS, *FEATURES, scaling, footprint)}
+#: For each file, its sections. A file is imported only if it is needed, since Flax NNX may not work on the newest JAX.
+FILES = {
+    "networks": ["steps", "tracing", "start_up", "eager"],
+    "adapters": ["adapters", "compiled_steps", "resuming"],
+    **{name: [name] for name in ("other_effects", "updates", "rare_logs", "handlers", "solvers")},
+    "scaling": ["scaling", "footprint"],
+}
+SECTIONS = {section: file for file, sections in FILES.items() for section in sections}
 
 
 def chart(results, path):
+    from .contenders import OURS
+
     _, panels = plt.subplots(1, 2, figsize=(10, 3.2), layout="constrained")
     for panel, section, label, scale in zip(
         panels, ["steps", "tracing"], ["step, µs", "tracing, ms"], [1e6, 1e3], strict=True
@@ -45,6 +44,6 @@ wanted = dict.fromkeys([*options.sections, *(["steps", "tracing"] if options.cha
 print(
     f"JAX {jax.__version__}, Python {platform.python_version()}, {jax.devices()[0].device_kind}, {os.cpu_count()} cores"
 )
-results = {name: SECTIONS[name]() for name in wanted}
+results = {name: getattr(importlib.import_module(f"benchmarks.{SECTIONS[name]}"), name)() for name in wanted}
 if options.chart:
     chart(results, options.chart)

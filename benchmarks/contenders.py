@@ -117,13 +117,14 @@ class Refs(ByHand):
 
 
 class Haiku(Contender):
-    def __init__(self, widths):
+    def __init__(self, widths, donate=False):
         def network(x, training):
             for width in widths[1:]:
                 x = jax.nn.relu(hk.BatchNorm(True, True, MOMENTUM)(hk.Linear(width)(x), training))
             return x
 
-        super().__init__(widths)
+        super().__init__(widths, donate)
+        self.network = network
         self.model = hk.without_apply_rng(hk.transform_with_state(network))
 
     def init(self, x):
@@ -196,16 +197,16 @@ class EquinoxNetwork(eqx.Module):
     linears: list
     norms: list
 
-    def __init__(self, widths):
-        shapes = zip(jax.random.split(KEY, len(widths)), itertools.pairwise(widths), strict=False)
+    def __init__(self, widths, key=KEY):
+        shapes = zip(jax.random.split(key, len(widths)), itertools.pairwise(widths), strict=False)
         self.linears = [eqx.nn.Linear(*shape, key=key) for key, shape in shapes]
         self.norms = [eqx.nn.BatchNorm(n, "batch", momentum=MOMENTUM, mode="ema") for n in widths[1:]]
 
-    def __call__(self, x, stats, training):
+    def __call__(self, x, training, state):
         for linear, norm in zip(self.linears, self.norms, strict=True):
-            x, stats = norm(linear(x), stats, inference=not training)
+            x, state = norm(linear(x), state, inference=not training)
             x = jax.nn.relu(x)
-        return x, stats
+        return x, state
 
 
 class Equinox(Contender):
@@ -215,8 +216,8 @@ class Equinox(Contender):
         return params, stats
 
     def apply(self, params, stats, x, training):
-        model = functools.partial(eqx.combine(params, self.static), training=training)
-        return jax.vmap(model, (0, None), (0, None), "batch")(x, stats)
+        model = eqx.combine(params, self.static)
+        return jax.vmap(lambda x: model(x, training, stats), out_axes=(0, None), axis_name="batch")(x)
 
 
 class Effects(Contender):

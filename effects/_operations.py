@@ -13,6 +13,8 @@ from _jax_effects.core.blocks import Block
 from _jax_effects.core.context import Context
 from _jax_effects.core.errors import refusal
 
+from ._first_use import check_jax
+
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -122,4 +124,9 @@ def handle(clauses: Mapping[Any, Callable[..., Any]]) -> Block:
             raise refusal(f"The clause for '{name}' must be a function, such as lambda: value. Got {clause!r}.")
         record.has_been_handled, by_record[record] = True, clause
     item = Clauses(by_record)
-    return Block(lambda current: current.within(item))
+
+    def within(current: Context) -> Context:
+        check_jax()
+        return current.within(item)
+
+    return Block(within)

@@ -71,7 +71,7 @@ def test_on_older_versions_only_a_custom_vjp3_with_effects_is_refused(run):
         assert run(grad(lambda x: tick(tap(lambda g: None)(x))), {"n": 0}, F(1)) == (1, {"n": 1})
         for f in custom(lambda x: tick(x)), tap(tick):
             with refused("'n'", "jax_custom_vjp3"):
-                run(grad(f), {"n": 0}, F(1))
+                run(grad(lambda xs, f=f: vmap(f)(xs).sum()), {"n": 0}, XS)
 
 
 @new_in_0_12

@@ -4,9 +4,7 @@ import jax
 import pytest
 
 import effects as fx
-from _jax_effects import compat
 from _jax_effects.patches import installation
-from effects import _first_use, _self_check
 from tests.helpers import F, python, refused, scanned, tick
 
 PLAIN = """
@@ -44,17 +42,6 @@ def test_a_missing_internal_is_a_clear_error_at_import():
     for missing in "jax._src.pjit._run_python_pjit", "jax._src.core.mapped_aval":
         script = f"import jax\ndel {missing}\ntry:\n import effects\nexcept ImportError as error:\n print(error)"
         assert f"does not work with JAX {jax.__version__}" in python("-c", script)
-
-
-def test_an_untested_jax_must_pass_the_self_check(monkeypatch):
-    assert _self_check.first_failure() is None
-    monkeypatch.setattr(compat, "TESTED_VERSIONS", ())
-    assert jax.jit(fx.with_state(tick))({"n": 0})[1] == {"n": 1}
-    _first_use._first_failure.cache_clear()
-    monkeypatch.setattr(compat, "is_jacfwd_pushforward", lambda fun: False)  # as if JAX had renamed it
-    with refused("does not work with JAX", "jacfwd"):
-        fx.with_state(tick)({"n": 0})
-    _first_use._first_failure.cache_clear()
 
 
 def test_uninstalling_the_hooks_gives_a_refusal_rather_than_a_wrong_count():

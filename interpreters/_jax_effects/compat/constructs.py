@@ -8,8 +8,10 @@ import jax
 from jax._src import (
     ad_checkpoint,
     config,
+    core,
     util,
 )
+from jax._src import linear_util as lu
 from jax._src.lax.control_flow import conditionals
 
 from .aliases import Eqn, Function, Jaxpr, Params, Values
@@ -31,6 +33,12 @@ def bind_checkpoint(jaxpr: Jaxpr, args: Sequence[Any], params: Params) -> Any:
     if is_hijax(params):
         return bind_hijax_like(params, [*jaxpr.consts, *args], **changes)
     return ad_checkpoint.remat_p.bind(*jaxpr.consts, *args, **params | changes | {"jaxpr": changes["jaxpr"].jaxpr})
+
+
+def bind_call(fun: Function, x: Any) -> Any:
+    """Binds the `call` primitive that JAX had before 0.11, for the self-check."""
+    debug = core.DebugInfo("call", "self-check", None, None)
+    return vars(core)["call_p"].bind(x, subfuns=(lu.wrap_init(lambda x: [fun(x)], debug_info=debug),))[0]
 
 
 def checkpoint_policy(params: Params) -> Any:

@@ -18,21 +18,22 @@ from jax._src import (
 )
 
 from .aliases import Function, Jaxpr, Params
+from .patch_points import CALL_HIJAX
 
 _OBJECT = "_prim"
 #: The methods through which JAX runs a `hijax` primitive.
 HIJAX_RULES = (
     *("expand", "staging", "batch", "batch_dim_rule", "dce", "remat"),
-    *("jvp", "lin", "linearized", "transpose", "vjp_fwd", "vjp_bwd"),
+    *("jvp", "lin", "linearized", "transpose", "vjp_fwd", "vjp_bwd", "vjp_bwd_retval", "vjp_bwd_retval_logs"),
 )
 #: Before 0.12, the options give a custom function another class, whose calls the library does not see.
-_SEES_CUSTOM_CALLS = "__new__" not in vars(jax.custom_vjp)
+SEES_CUSTOM_CALLS = "__new__" not in vars(jax.custom_vjp)
 _CUSTOM = {"CustomJVPTraced": "custom_jvp_call", "CustomVJPTraced": "custom_vjp_call"}
 _UNSEEN = {
     "CustomJVPTraced": "custom_jvp with jax_custom_jvp3 before JAX 0.12",
     "CustomVJPTraced": "custom_vjp with jax_custom_vjp3 before JAX 0.12",
 }
-_NAMES = {"RematTraced": "remat2", "Scan3": "scan with jax_scan3", **(_CUSTOM if _SEES_CUSTOM_CALLS else _UNSEEN)}
+_NAMES = {"RematTraced": "remat2", "Scan3": "scan with jax_scan3", **(_CUSTOM if SEES_CUSTOM_CALLS else _UNSEEN)}
 #: The parameters of a custom function's object that are derivative rules.
 _DERIVATIVE_RULES = ("jvp_rule", "fwd", "bwd", "bwd_accums")
 
@@ -79,7 +80,7 @@ def is_hijax_checkpoint(params: Params) -> bool:
 
 def always_stages(custom: Any, args: Sequence[Any]) -> bool:
     """Whether a call of a custom function traces it first, as `jit` does, whatever the transformations around it."""
-    if not _SEES_CUSTOM_CALLS:
+    if not SEES_CUSTOM_CALLS:
         return False
     if isinstance(custom, jax.custom_jvp):
         return vars(config)["custom_jvp3"].value
@@ -99,3 +100,21 @@ def bind_hijax_like(params: Params, args: Sequence[Any], **changes: Jaxpr) -> An
     """Binds an object of the same class, whose constructor takes its parameters, with some of those changed."""
     changed = type(params[_OBJECT])(**params[_OBJECT].params | changes)
     return hijax.call_hi_primitive_p.bind(*args, **{_OBJECT: changed})
+
+
+def hijax_identity(aval: Any, backward: Function) -> Function:
+    """A primitive such as a user would define, for the self-check."""
+
+    class Identity(CALL_HIJAX[0]):
+        in_avals, out_aval, params = (aval,), aval, {}
+
+        def expand(self, x: Any) -> Any:
+            return x
+
+        def vjp_fwd(self, _: Any, x: Any) -> Any:
+            return x, None
+
+        def vjp_bwd_retval(self, _: Any, cotangent: Any) -> Any:
+            return (backward(cotangent),)
+
+    return Identity()

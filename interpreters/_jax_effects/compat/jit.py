@@ -1,6 +1,6 @@
 """The insides of `jax.jit`, and its caches."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -8,10 +8,9 @@ from jax._src import (
     named_sharding,
     pjit,
 )
-from jax._src.interpreters import partial_eval as pe
 
 from .aliases import Function, Jaxpr
-from .patch_points import TRACE_BODIES
+from .patch_points import TRACE_BODY, TRACE_CHECKPOINT
 
 UNSPECIFIED = named_sharding.UNSPECIFIED
 jit_p: Any = pjit.jit_p
@@ -47,16 +46,13 @@ def resolved_argument_options(jitted: Any) -> dict[str, Any]:
     return {name: getattr(jitted._jit_info, name) for name in names}
 
 
-def on_eviction(also: Callable[[Any], None]) -> None:
-    """Has a jitted function's `clear_cache` call `also`, too."""
-    cached: Any = pe.trace_to_jaxpr
-    evict = cached.evict_weakref
-    cached.evict_weakref = lambda fun: (also(fun), evict(fun))
+def function_of(jitted: Any) -> Function:
+    return jitted._fun
 
 
 def evict_traces(functions: Sequence[Any]) -> None:
     """Makes JAX trace these again. Other functions lose only their fast path, for one call."""
-    for owner, name in TRACE_BODIES:
+    for owner, name in TRACE_BODY, TRACE_CHECKPOINT:
         for fun in functions:
             getattr(owner, name).evict_weakref(fun)
     pjit._infer_params_cached.cache_clear()

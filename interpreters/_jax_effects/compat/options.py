@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 from jax._src import (
     config,
     core,
@@ -11,6 +12,7 @@ from jax._src import (
 from jax._src import mesh as mesh_lib
 
 from .aliases import Function
+from .hijax import SEES_CUSTOM_CALLS
 
 
 def axis_is_bound(name: Any) -> bool:
@@ -59,4 +61,27 @@ def jit_is_disabled() -> bool:
 @contextlib.contextmanager
 def outside_shard_map(mesh: Any) -> Iterator[None]:
     with mesh_lib.use_abstract_mesh(mesh), config._check_vma(bool(mesh.manual_axes) and checks_vma()):
+        yield
+
+
+#: The options that could make a correct program fail, run differently or print, with the values that they start with.
+_DEFAULTS = {
+    **dict.fromkeys(["jax_enable_x64", "jax_disable_jit", "eager_constant_folding", "jax_scan3"], False),
+    **dict.fromkeys(["jax_no_tracing", "jax_no_execution", "jax_thread_guard"], False),
+    **dict.fromkeys(["jax_debug_nans", "jax_debug_infs", "jax_check_tracer_leaks", "jax_enable_checks"], False),
+    **dict.fromkeys(["jax_log_compiles", "jax_explain_cache_misses", "jax_log_checkpoint_residuals"], False),
+    **({} if SEES_CUSTOM_CALLS else {"jax_custom_jvp3": False, "jax_custom_vjp3": False}),
+    "jax_numpy_dtype_promotion": "standard",
+    "jax_numpy_rank_promotion": "allow",
+    "jax_array_garbage_collection_guard": "allow",
+}
+
+
+@contextlib.contextmanager
+def default_options() -> Iterator[None]:
+    """Sets the user's options aside, in this thread."""
+    options: Any = config.config._value_holders
+    with contextlib.ExitStack() as stack, jax.transfer_guard("allow"):
+        for name in _DEFAULTS.keys() & options.keys():
+            stack.enter_context(options[name](_DEFAULTS[name]))
         yield

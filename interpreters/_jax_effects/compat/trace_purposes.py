@@ -59,6 +59,6 @@ def all_known(trace: Trace, args: Values) -> bool:
 
 
 def has_own_cache(name: str) -> bool:
-    """Whether a primitive's bodies may be a user's functions that were not traced through `TRACE_BODIES`."""
+    """Whether a primitive's bodies may be a user's functions that were not traced through `TRACE_BODY`."""
     is_arithmetic = name.startswith(("scatter-", "scatter_"))
     return not is_arithmetic and name not in (*CALL_PRIMITIVES, "scan", "while", "cond", "custom_linear_solve")

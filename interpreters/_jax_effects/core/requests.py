@@ -235,10 +235,14 @@ class _Listeners(threading.local):
 
 
 listeners = _Listeners()
+#: Each sees every request first, and may refuse it. There are none, unless a library is of an untested version.
+vetoes: dict[str, Callable[[Request], None]] = {}
 
 
 def perform(request: Request, *args: Any) -> Values:
     """Sends a request outward from the current trace to whatever answers or stages it."""
+    for veto in list(vetoes.values()) if vetoes else ():
+        veto(request)
     trace, handler = compat.current_trace(), current_handler.value
     if request.mutates and listeners.all:
         listeners.all -= [listener for listener in listeners.all if listener(request)]

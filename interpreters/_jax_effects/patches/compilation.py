@@ -76,6 +76,12 @@ def run_jit(original: Function, /, traced: Any, leaves: Any, fun: Any, args: Any
     return compat.jit_result(traced, leaves, outs)
 
 
+def clear_cache(original: Function, jitted: Any) -> None:
+    stand_ins.forget(compat.function_of(jitted))
+    operations_used.forget(compat.function_of(jitted))
+    original(jitted)
+
+
 def compile_primitive(original: Function, primitive: Any, /, **params: Any) -> Any:
     """Shares the executable of an eager operation between all contexts."""
     if context.local.context is context.ROOT:

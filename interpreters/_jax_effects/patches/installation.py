@@ -1,7 +1,10 @@
-"""The table of everything that the library wraps. No wrapper changes the jaxpr of a program without effects."""
+"""The table of hooks: everything that the library wraps. None changes the jaxpr of a program without effects."""
 
+import contextlib
 import functools
+import operator
 import os
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,7 +12,7 @@ from jax.experimental import io_callback
 from jax.experimental.custom_partitioning import custom_partitioning
 
 from _jax_effects import compat
-from _jax_effects.caching import operations_used, staleness, stand_ins
+from _jax_effects.caching import staleness
 from _jax_effects.compat import Function, unsupported_jax
 from _jax_effects.constructs import callbacks, closure_conversion, equinox_loops
 from _jax_effects.constructs.custom.derivatives import call_custom_derivative
@@ -18,86 +21,98 @@ from _jax_effects.core import partial_eval
 from _jax_effects.core.partial_eval import Purpose
 
 from . import binding, compilation, transformations
-from .wrapping import Wrapper, when_imported, wrap_attribute, wrap_in_place
+from .wrapping import when_imported, wrap
 
 _RUNS_PROGRAM = functools.partial(partial_eval.purpose.run, Purpose.RUN)
+_CUSTOM_DERIVATIVE = functools.partial(binding.custom_function, call_custom_derivative)
 
-
-def _attributes() -> list[tuple[Any, Any, Function]]:
-    derivative = functools.partial(binding.custom_function, call_custom_derivative)
-    return [
-        (*compat.BIND, binding.primitive),
-        (*compat.BIND_SHARD_MAP, binding.shard_map),
-        (*compat.BIND_CUSTOM_JVP, binding.custom_primitive),
-        (*compat.BIND_CUSTOM_VJP, binding.custom_primitive),
-        *((*target, binding.call_primitive) for target in compat.BIND_CALLS),
-        (jax.custom_jvp, "__call__", derivative),
-        (jax.custom_vjp, "__call__", derivative),
-        (jax.custom_batching.custom_vmap, "__call__", functools.partial(binding.custom_function, call_custom_vmap)),
-        (*compat.CALL_HIJAX, callbacks.call_hijax),
-        (custom_partitioning, "__call__", callbacks.call_custom_partitioning),
-        (*compat.TRACE_JIT, compilation.trace_jit),
-        (*compat.RUN_JIT, compilation.run_jit),
-        *((*target, compilation.trace_body) for target in compat.TRACE_BODIES),
-        (*compat.LOWER, staleness.lower),
-        (*compat.COMPILE, staleness.compile),
-        (*compat.COMPILE_PRIMITIVE, compilation.compile_primitive),
-        (*compat.INTERNAL_VMAP, transformations.vmap),
-        *((*target, transformations.batch_hijax_rule) for target in compat.BATCH_HIJAX_RULE),
-        (*compat.PARTIAL_EVAL, transformations.flax_trial),
-        (*compat.NEW_PARTIAL_EVAL, partial_eval.new_trace),
-        (*compat.LINEARIZE_FROM_JVP, _RUNS_PROGRAM),
-        *((*target, functools.partial(partial_eval.purpose.run, Purpose.HOIST)) for target in compat.LOSSY_HOISTING),
-        (*compat.LINEARIZE, transformations.linearize),
-        (*compat.TRANSPOSE_RULE, callbacks.transpose_rule),
-        (*compat.BACKWARD_PASS, transformations.backward_pass),
-        *((compat.batching_rules, primitive, transformations.batch_masking) for primitive in compat.MASKING_BATCHERS),
-    ]
-
-
-def _public_functions() -> list[tuple[Function, Wrapper]]:
-    return [
-        (compat.eval_context, transformations.eval_context),
-        (compat.linear_transpose, _RUNS_PROGRAM),
-        (compat.trace_without_running, compilation.trace_without_running),
-        *((getter, compilation.missing_attribute) for getter in compat.slow_getters),
-        (jax.make_jaxpr, closure_conversion.make_jaxpr),
-        (jax.closure_convert, closure_conversion.closure_convert),
-        (jax.custom_derivatives.linear_call, callbacks.linear_call),
-        (jax.lax.custom_root, closure_conversion.custom_root),
-        *((function, callbacks.callback) for function in (jax.pure_callback, io_callback, jax.debug.callback)),
-    ]
+#: By name: what is wrapped, and its wrapper. A target is an (owner, attribute) pair, a function to change in place,
+#: or None if this version of JAX needs no such hook. The self-check has a program of the same name for each.
+HOOKS: dict[str, tuple[Any, Function]] = {
+    "bind": (compat.BIND, binding.primitive),
+    "bind of shard_map": (compat.BIND_SHARD_MAP, binding.shard_map),
+    "bind of custom_jvp": (compat.BIND_CUSTOM_JVP, binding.custom_primitive),
+    "bind of custom_vjp": (compat.BIND_CUSTOM_VJP, binding.custom_primitive),
+    "bind of calls": (compat.BIND_CALLS, binding.call_primitive),
+    "custom_jvp": ((jax.custom_jvp, "__call__"), _CUSTOM_DERIVATIVE),
+    "custom_vjp": ((jax.custom_vjp, "__call__"), _CUSTOM_DERIVATIVE),
+    "custom_vmap": (
+        (jax.custom_batching.custom_vmap, "__call__"),
+        functools.partial(binding.custom_function, call_custom_vmap),
+    ),
+    "hijax": (compat.CALL_HIJAX, callbacks.call_hijax),
+    "custom_partitioning": ((custom_partitioning, "__call__"), callbacks.call_custom_partitioning),
+    "linear_call": (jax.custom_derivatives.linear_call, callbacks.linear_call),
+    "pure_callback": (jax.pure_callback, callbacks.callback),
+    "io_callback": (io_callback, callbacks.callback),
+    "debug.callback": (jax.debug.callback, callbacks.callback),
+    "transpose rules": (compat.TRANSPOSE_RULE, callbacks.transpose_rule),
+    "tracing of jit": (compat.TRACE_JIT, compilation.trace_jit),
+    "running of jit": (compat.RUN_JIT, compilation.run_jit),
+    "tracing of bodies": (compat.TRACE_BODY, compilation.trace_body),
+    "tracing of checkpoint": (compat.TRACE_CHECKPOINT, compilation.trace_body),
+    "tracing without running": (compat.trace_without_running, compilation.trace_without_running),
+    "clear_cache": (compat.clear_cache, compilation.clear_cache),
+    "lower": (compat.LOWER, staleness.lower),
+    "compile": (compat.COMPILE, staleness.compile),
+    "the vmap of jacfwd": (compat.INTERNAL_VMAP, transformations.vmap),
+    "batching of cond": (compat.BATCH_COND, transformations.batch_masking),
+    "batching of while_loop": (compat.BATCH_WHILE, transformations.batch_masking),
+    "batching of hijax rules": (compat.BATCH_HIJAX_RULE, transformations.batch_hijax_rule),
+    "partial evaluation": (compat.NEW_PARTIAL_EVAL, partial_eval.new_trace),
+    "linearize_from_jvp": (compat.LINEARIZE_FROM_JVP, _RUNS_PROGRAM),
+    "linear_transpose": (compat.linear_transpose, _RUNS_PROGRAM),
+    "hoisting out of a scan": (compat.LOSSY_HOISTING, functools.partial(partial_eval.purpose.run, Purpose.HOIST)),
+    "linearize": (compat.LINEARIZE, transformations.linearize),
+    "the backward pass": (compat.BACKWARD_PASS, transformations.backward_pass),
+    "eval_context": (compat.eval_context, transformations.eval_context),
+    "make_jaxpr": (jax.make_jaxpr, closure_conversion.make_jaxpr),
+    "closure_convert": (jax.closure_convert, closure_conversion.closure_convert),
+    "custom_root": (jax.lax.custom_root, closure_conversion.custom_root),
+}
+#: Without one of these, a program is slower or fails. It is never wrong.
+_CONVENIENCES: Sequence[tuple[Any, Function]] = (
+    (compat.COMPILE_PRIMITIVE, compilation.compile_primitive),
+    (compat.slow_getter, compilation.missing_attribute),
+    (compat.PARTIAL_EVAL, transformations.flax_trial),
+)
+#: For other libraries, by name: the path of a function, and its wrapper.
+LIBRARY_HOOKS: dict[str, dict[str, tuple[str, Function]]] = {
+    "equinox": {
+        "filter_closure_convert": ("filter_closure_convert", closure_conversion.equinox_closure_convert),
+        "while_loop": ("internal.while_loop", equinox_loops.while_loop),
+        "scan": ("internal.scan", equinox_loops.scan),
+    },
+    "lineax": {
+        name: (f"{name}.__init__", closure_conversion.lineax_operator)
+        for name in ("FunctionLinearOperator", "JacobianLinearOperator")
+    },
+}
+#: Each is told the name of a library once that has been imported and wrapped.
+on_import: list[Callable[[str], None]] = []
 
 
 def install() -> None:
     compat.hide_from_tracebacks(os.path.dirname(__file__))
-    patches = _attributes()
-    missing = [name for owner, name, _ in patches if name not in (owner if isinstance(owner, dict) else vars(owner))]
-    if missing:
+    hooks = [*HOOKS.values(), *_CONVENIENCES]
+    pairs = [target for target, _ in hooks if isinstance(target, tuple)]
+    if missing := [name for owner, name in pairs if name not in (owner if isinstance(owner, dict) else dir(owner))]:
         raise unsupported_jax(f"it has no {', '.join(map(str, missing))}")
-    for patch in patches:
-        wrap_attribute(*patch)
-    compat.on_eviction(stand_ins.forget)
-    compat.on_eviction(operations_used.forget)
-    for function, wrapper in _public_functions():
-        wrap_in_place(function, wrapper)
-    when_imported({"equinox": _install_in_equinox, "lineax": _install_in_lineax})
+    for target, wrapper in hooks:
+        wrap(target, wrapper)
+    when_imported(dict.fromkeys(LIBRARY_HOOKS, _install_in))
 
 
 def uninstall() -> None:
-    """Removes the wrappers from JAX."""
-    for owner, name, _ in _attributes():
-        wrap_attribute(owner, name, None)
-    for function, _ in _public_functions():
-        wrap_in_place(function, None)
+    """Removes the hooks from JAX."""
+    for target, _ in reversed([*HOOKS.values(), *_CONVENIENCES]):
+        wrap(target, None)
 
 
-def _install_in_equinox(equinox: Any) -> None:
-    wrap_in_place(equinox.filter_closure_convert, closure_conversion.equinox_closure_convert)
-    wrap_in_place(equinox.internal.while_loop, equinox_loops.while_loop)
-    wrap_in_place(equinox.internal.scan, equinox_loops.scan)
-
-
-def _install_in_lineax(lineax: Any) -> None:
-    for operator in lineax.FunctionLinearOperator, lineax.JacobianLinearOperator:
-        wrap_in_place(operator.__init__, closure_conversion.lineax_operator)
+def _install_in(library: Any) -> None:
+    for path, wrapper in LIBRARY_HOOKS[library.__name__].values():
+        # The import must not fail for a version that differs. Its self-check will, if an effect needs the hook.
+        with contextlib.suppress(AttributeError, ValueError):
+            wrap(operator.attrgetter(path)(library), wrapper)
+    for callback in on_import:
+        callback(library.__name__)

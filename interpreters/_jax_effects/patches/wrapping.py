@@ -24,7 +24,15 @@ class _Wrapped(functools.partial):
         return self if instance is None else types.MethodType(self, instance)
 
 
-def wrap_attribute(owner: Any, name: Any, wrapper: Wrapper) -> None:
+def wrap(target: Any, wrapper: Wrapper) -> None:
+    """`target` is an (owner, attribute) pair, a function, or None for nothing."""
+    if isinstance(target, tuple):
+        _wrap_attribute(target[0], target[1], wrapper)
+    elif target is not None:
+        _wrap_in_place(target, wrapper)
+
+
+def _wrap_attribute(owner: Any, name: Any, wrapper: Wrapper) -> None:
     """Replaces an attribute or a dict's entry. This reaches only callers that look it up there at each call."""
     current = owner[name] if isinstance(owner, dict) else getattr(owner, name)
     new = original = getattr(current, "_without_effects", current)
@@ -34,7 +42,7 @@ def wrap_attribute(owner: Any, name: Any, wrapper: Wrapper) -> None:
     (operator.setitem if isinstance(owner, dict) else setattr)(owner, name, new)
 
 
-def wrap_in_place(function: Function, wrapper: Wrapper) -> None:
+def _wrap_in_place(function: Function, wrapper: Wrapper) -> None:
     """Changes what the function object runs, which also reaches those who have imported it by name."""
     target = inspect.unwrap(function, stop=lambda link: link.__code__.co_filename == __file__)
     if target.__code__.co_filename != __file__:
