@@ -145,3 +145,46 @@ def test_an_absolute_scope_is_shared_but_may_stack_its_own(outer, wrap):
     shapes = {"params/tied/a/w": (), "params/tied/b/w": (), "params/tied/w": (2,), f"params/{outer}w": (3,)}
     assert jax.tree.map(np.shape, state) == shapes
     assert g(state | {"params/tied/b/w": F(0.5)}, F(1))[0] == 8**3
+
+
+def at_index(position, row):
+    put("cache", row, at=position)
+    return get("cache")
+
+
+def twice(position, row):
+    add("cache", row - get("cache")[position] - 1, at=position)
+    add("cache", 1, at=position)
+    return get("cache")
+
+
+def as_whole(position, row):
+    put("cache", cache := lax.dynamic_update_index_in_dim(get("cache"), row, position, 0))
+    return cache
+
+
+@pytest.mark.parametrize("remember", [at_index, twice, as_whole, jax.jit(at_index), jax.jit(as_whole)])
+@pytest.mark.parametrize("axis, reverse", [(0, False), (1, True)])
+def test_rows_of_a_stacked_cache_are_updated_in_place(remember, axis, reverse):
+    def ours(x, position, cache):
+        layer = lambda x, _: (jnp.sin(remember(position, x).sum(0)), None)
+        stack = lambda: fx.scan(layer, x, length=3, state_axes={"cache": axis}, reverse=reverse)[0]
+        y, state = fx.with_state(stack)({"cache": cache})
+        return y, state["cache"]
+
+    def unrolled(x, position, cache):
+        cache = jnp.moveaxis(cache, axis, 0)
+        for layer in range(3)[:: -1 if reverse else 1]:
+            cache = cache.at[layer, position].set(x)
+            x = jnp.sin(cache[layer].sum(0))
+        return x, jnp.moveaxis(cache, 0, axis)
+
+    def lanes_and_gradients(f):
+        total = lambda *args: sum(jnp.cos(part).sum() for part in f(*args))
+        both = jax.vmap(lambda *args: (f(*args), jax.grad(total, (0, 2))(*args)), (None, 0, None))
+        return jax.jit(both)(XS, np.array([5, 63]), cache)
+
+    cache = np.moveaxis(np.random.default_rng(0).normal(size=(3, 64, 4)).astype("f4") / 8, 0, axis)
+    assert_same(lanes_and_gradients(ours), lanes_and_gradients(unrolled), rtol=1e-4, atol=1e-4)
+    (scan,) = (eqn for eqn in jax.make_jaxpr(ours)(XS, 5, cache).eqns if eqn.primitive.name == "scan")
+    assert max(var.aval.size for var in scan.outvars) == 3 * 4

@@ -87,6 +87,16 @@ def name_of(eqn: Eqn) -> str:
     return construct_name(eqn.primitive, eqn.params)
 
 
+def can_be_inlined(eqn: Eqn) -> bool:
+    """Whether it is a `jit` that says nothing of where its arrays are."""
+    shardings = (*eqn.params.get("in_shardings", ()), *eqn.params.get("out_shardings", ()))
+    return eqn.primitive is jit_p and all(sharding is UNSPECIFIED for sharding in shardings)
+
+
+def updates_first_operand(eqn: Eqn) -> bool:
+    return eqn.primitive.name in ("dynamic_update_slice", "scatter", "scatter-add", "scatter-max", "scatter-min")
+
+
 class Scan(NamedTuple):
     """The parts of a `scan` equation."""
 

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax._src import (
     core,
+    source_info_util,
     util,
 )
 from jax._src import linear_util as lu
@@ -78,6 +79,21 @@ def with_dynamic_key_slices(jaxpr: Jaxpr) -> Jaxpr:
 def evaluate(jaxpr: Jaxpr, *args: Any, keep_lines: bool = True) -> list[Any]:
     jaxpr = closed(jaxpr)
     return core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *args, propagate_source_info=keep_lines)
+
+
+def interpret(jaxpr: Jaxpr, args: Sequence[Any], bind: Callable[[Eqn, list[Any]], Sequence[Any]]) -> list[Any]:
+    """`evaluate`, with `bind(equation, operands)` called for each equation."""
+    jaxpr = closed(jaxpr)
+    values = dict(zip([*jaxpr.jaxpr.constvars, *jaxpr.jaxpr.invars], [*jaxpr.consts, *args], strict=True))
+
+    def read(atoms: Sequence[Any]) -> list[Any]:
+        return [values[atom] if isinstance(atom, Var) else atom.val for atom in atoms]
+
+    for eqn in jaxpr.eqns:
+        names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+        with source_info_util.user_context(eqn.source_info.traceback, name_stack=names):
+            values.update(zip(eqn.outvars, bind(eqn, read(eqn.invars)), strict=True))
+    return read(jaxpr.jaxpr.outvars)
 
 
 def bind_equation(eqn: Eqn, operands: Sequence[Any]) -> Sequence[Any]:

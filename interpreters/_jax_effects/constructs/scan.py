@@ -16,6 +16,8 @@ from _jax_effects.discharge.rules import Discharge, DischargeContext, Runs
 from _jax_effects.exits.loops import first_flag, scan_while_set, step_until_throw
 from _jax_effects.exits.throws import throws_in
 
+from .scan_in_place import is_worth_trying, scan_in_place
+
 T = TypeVar("T")
 
 
@@ -68,7 +70,9 @@ def discharge_scan(primitive: Any, args: Values, params: Params) -> Values:
             _, *own_outputs = own.run(list, (), *x[1], body=1)
             return list(map(compat.zeros, body.out_avals[count:])), own_outputs, [None] * len(carries)
 
-        scan = functools.partial(scan_while_set, skipped) if may_stop else compat.scan
+        written = [given for given, rule in zip(own_inputs[0], own.rules.values(), strict=True) if rule.mutates]
+        plain = scan_in_place if is_worth_trying(written) else compat.scan
+        scan = functools.partial(scan_while_set, skipped) if may_stop else plain
         (last, carries), (ys, own_outputs, outputs) = scan(
             step, (init, carries), (xs, own_inputs), length, reverse, unroll
         )

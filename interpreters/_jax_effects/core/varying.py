@@ -50,16 +50,10 @@ def with_varying_inputs(axes: frozenset[Hashable], jaxpr: Jaxpr, args: Values) -
 
 
 def _evaluate_varying(axes: frozenset[Hashable], jaxpr: Jaxpr, *args: Any) -> list[Any]:
-    jaxpr = compat.closed(jaxpr)
-    values = dict(zip([*jaxpr.jaxpr.constvars, *jaxpr.jaxpr.invars], [*jaxpr.consts, *args], strict=True))
+    def bind(eqn: Eqn, operands: Values) -> Values:
+        return _bind_varying(axes, eqn, _vary_arrays(operands, axes))
 
-    def read(atoms: Values) -> list[Any]:
-        return _vary_arrays([values[atom] if isinstance(atom, compat.Var) else atom.val for atom in atoms], axes)
-
-    for eqn in jaxpr.eqns:
-        with compat.at_source(eqn.source_info):
-            values.update(zip(eqn.outvars, _bind_varying(axes, eqn, read(eqn.invars)), strict=True))
-    return read(jaxpr.jaxpr.outvars)
+    return _vary_arrays(compat.interpret(jaxpr, args, bind), axes)
 
 
 def _bind_varying(axes: frozenset[Hashable], eqn: Eqn, operands: Values) -> Values:

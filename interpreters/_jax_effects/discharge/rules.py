@@ -75,6 +75,7 @@ class DischargeRule:
     def __init__(self, equations: Sequence[Equation], ctx: DischargeContext) -> None:
         self.equations, self.ctx = equations, ctx
         self.request = equations[0].request
+        self.mutates = any(equation.request.mutates for equation in equations)
 
     def enter(self) -> tuple[Any, Any]:
         """Before the construct: an input that every run sees, and the first carry."""
@@ -94,7 +95,7 @@ class DischargeRule:
 
     def conflicts(self, request: Request) -> bool:
         """Whether `request` could be out of order if a derivative rule made it directly, while the construct runs."""
-        return request.mutates or any(equation.request.mutates for equation in self.equations)
+        return request.mutates or self.mutates
 
 
 #: Effects register their rule for each type of request. A group's last mutating request chooses the rule.

@@ -229,11 +229,7 @@ def _define_jvp(pure: Any, custom: Any, call: CustomCall, discharge: Discharge, 
 
 def _define_vjp(pure: Any, custom: Any, call: CustomCall, discharge: Discharge, static: Values, rule: Function) -> None:
     # The backward rule sees all that the function reads, even if the forward rule does not read it.
-    reads = [
-        rule.request
-        for rule in discharge.rules.values()
-        if rule.request.is_read and not any(equation.request.mutates for equation in rule.equations)
-    ]
+    reads = [rule.request for rule in discharge.rules.values() if rule.request.is_read and not rule.mutates]
 
     def fwd(inputs: Any, dynamic: Values) -> Any:
         if custom.symbolic_zeros:
