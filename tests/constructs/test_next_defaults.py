@@ -38,6 +38,12 @@ def test_a_checkpoint_with_effects_is_still_a_checkpoint():
         assert g({"n": 0}, F(1))[1] == {"n": 1} and "optimization_barrier" in names
 
 
+def test_forward_mode_through_a_checkpoint_gives_a_constant_no_tangent(run):
+    f = lambda x: checkpoint(lambda x: (fx.min_state("low", 2.0), x)[1])(x) * get("low")
+    with switched_on("jax_remat3"):
+        assert run(lambda x: jax.jvp(f, (x,), (x,)), {"low": F(5)}, F(1)) == ((2, 2), {"low": 2})
+
+
 @new_in_0_12
 def test_a_rule_in_a_checkpoint_reads_in_the_forward_pass(run):
     f = jax.custom_jvp(lambda x: x)

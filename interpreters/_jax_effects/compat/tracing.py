@@ -22,6 +22,7 @@ Tracer: Any = core.Tracer
 StagingTrace: Any = pe.DynamicJaxprTrace
 PartialEvalTrace: Any = pe.JaxprTrace
 PartialEvalTracer: Any = pe.JaxprTracer
+JVPTrace: Any = ad.JVPTrace
 BatchTrace: Any = batching.BatchTrace
 BatchTracer: Any = batching.BatchTracer
 DIFFERENTIATING_TRACES: tuple[Any, ...] = (ad.JVPTrace, ad.LinearizeTrace)

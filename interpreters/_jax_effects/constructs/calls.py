@@ -57,6 +57,8 @@ def inline_if_rules_have_effects(bind: Callable[[], Values], args: Values, param
     If one has an effect that its function lacks, the body is inlined, so that the effect happens once and in order.
     Only the saving of memory is lost.
     """
-    with contextlib.suppress(_RuleHasEffects):
-        return Guard(lambda _: True, lambda _: _RuleHasEffects()).run(bind)
+    # In forward mode JAX inlines it too, but it would give every slot a tangent, for which some are refused.
+    if not isinstance(compat.current_trace(), compat.JVPTrace):
+        with contextlib.suppress(_RuleHasEffects):
+            return Guard(lambda _: True, lambda _: _RuleHasEffects()).run(bind)
     return bind_differentiated(functools.partial(inline_call, None, args, params), args)
