@@ -7,7 +7,7 @@ from jax import lax
 from jax.sharding import AxisType
 
 import effects as fx
-from tests.helpers import XS, F, add, assert_same, draw, get, make_mesh, put, refused, seeded, sharded
+from tests.helpers import XS, F, add, assert_same, draw, equations, get, make_mesh, put, refused, seeded, sharded
 
 CAUGHT = {"stop": lambda value: 2 * value}
 INPUTS = np.array([-1, 1.5, 2, 90], "f4")
@@ -161,3 +161,25 @@ def test_shards_in_different_branches_or_loops(check_vma):
     assert fx.catch(lambda: shards(branch, check_vma=check_vma)(XS).sum(), CAUGHT)() == 6
     with refused("'stop'", "only some of them run"):
         fx.catch(lambda: shards(loop, check_vma=check_vma)(XS).sum(), CAUGHT)()
+
+
+def layers_until_large(w, x):
+    def layer(x, _):
+        fx.throw("stop", x.sum(), when=x[0] > 1)
+        return jnp.sqrt(jnp.abs(x @ w)), None
+
+    return lax.scan(layer, x, length=2)[0].sum()
+
+
+def test_lanes_that_leave_on_their_own_share_one_copy_of_the_weights():
+    each = jax.vmap(fx.catch(layers_until_large, {"stop": lambda x: x}), (None, 0))
+    w, xs = jnp.ones((100, 100), F), jnp.ones((7, 100), F)
+    for f in each, jax.grad(lambda *args: each(*args).sum()):
+        sizes = [var.aval.size for eqn in equations(jax.make_jaxpr(f)(w, xs)) for var in eqn.outvars]
+        assert max(sizes) < 7 * w.size
+
+
+def test_a_nan_in_one_lane_stays_out_of_the_gradient_of_one_that_has_left():
+    each = jax.vmap(jax.grad(fx.catch(layers_until_large, {"stop": lambda x: x}), (0, 1)), (None, 0))
+    by_w, by_x = each(jnp.ones((100, 100), F), jnp.stack([jnp.zeros(100, F), jnp.full(100, 2, F)]))
+    assert np.isnan(by_w[0]).all() and (by_w[1] == 0).all() and (by_x[1] == 1).all()

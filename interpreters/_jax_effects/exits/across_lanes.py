@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from _jax_effects import compat
+from _jax_effects.core import traces
 from _jax_effects.core.markers import marker
 from _jax_effects.core.meshes import axis_names, unsharded
 from _jax_effects.core.varying import typed_like
@@ -70,9 +71,17 @@ def _batch_from_running(axis_data: Any, values: Any, dims: Any) -> Any:
     return _from_running_p.bind(flags if flag_dim is None else flags.any(), value), dim
 
 
+def _from_running_jvp(primals: Any, tangents: Any) -> Any:
+    """A NaN in the running lane must not reach the derivative of one that borrows its values."""
+    dot = tangents[1]
+    if type(dot) is not compat.Zero:
+        dot = lax.select(traces.vary(primals[0], compat.varying_axes(jax.typeof(dot))), dot, lax.full_like(dot, 0))
+    return _from_running_p.bind(*primals), dot
+
+
 _from_running_p = compat.Primitive("from_running_lane")
 _from_running_p.def_impl(lambda _, value: value)
 _from_running_p.def_abstract_eval(lambda _, aval: aval)
 compat.register_lowering(_from_running_p, lambda lowering, _, value: [value])
 compat.batching_rules[_from_running_p] = _batch_from_running
-compat.jvp_rules[_from_running_p] = lambda primals, tangents: (_from_running_p.bind(*primals), tangents[1])
+compat.jvp_rules[_from_running_p] = _from_running_jvp

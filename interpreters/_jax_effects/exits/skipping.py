@@ -17,7 +17,7 @@ from _jax_effects.core.varying import typed_like, with_varying_inputs
 from _jax_effects.discharge.rebuilding import as_function, discharge_of, sealed
 from _jax_effects.discharge.rules import DischargeContext, Runs
 
-from .across_lanes import from_running_lane, in_any_lane
+from .across_lanes import from_running_lane, in_any_lane, true_in_some_lane
 from .throws import Masked
 
 T = TypeVar("T")
@@ -33,16 +33,15 @@ def all_equations(jaxpr: Jaxpr) -> Iterator[Eqn]:
             yield from all_equations(body)
 
 
-def needs_real_inputs(jaxpr: Jaxpr) -> bool:
-    """Whether `jaxpr` might never end, or raise an error, on the leftover values of a lane that has stopped."""
-    return any(eqn.primitive.name == "while" or compat.may_run_python(eqn) for eqn in all_equations(jaxpr))
+def _may_be_dropped(jaxpr: Jaxpr) -> bool:
+    """Whether it leaves no trace to run `jaxpr` and drop its results. A user's derivative rule may have effects."""
+    return not (compat.has_side_effects(jaxpr) or any(map(compat.may_run_python, all_equations(jaxpr))))
 
 
-def is_cheap(jaxpr: Jaxpr) -> bool:
-    """Whether running `jaxpr` and dropping its results is both harmless and quick."""
+def _is_cheap(jaxpr: Jaxpr) -> bool:
     work = sum(math.prod(getattr(aval, "shape", ())) for aval in jaxpr.out_avals)
     for eqn in all_equations(jaxpr):
-        if eqn.effects or eqn.primitive.name in ("while", "scan") or compat.may_run_python(eqn):
+        if eqn.effects or eqn.primitive.name in ("while", "scan"):
             return False
         work += max((math.prod(getattr(var.aval, "shape", ())) for var in (*eqn.invars, *eqn.outvars)), default=0)
     return isinstance(work, int) and work <= _CHEAP
@@ -82,17 +81,22 @@ def only_if(flag: Any, run: Callable[..., T], skip: Callable[..., T], *args: Any
     def skipped() -> Values:
         return compat.evaluate(otherwise, *its_inputs)
 
-    def branch(inputs: Values) -> Values:
-        return lax.cond(flag, lambda: compat.evaluate(body, *inputs), skipped)
+    def selected(flag: Any, inputs: Values) -> Values:
+        pairs = zip(compat.evaluate(body, *inputs), skipped(), strict=True)
+        return [new if new is old else lax.select(flag, new, old) for new, old in pairs]
 
-    if in_loop and is_cheap(body):
-        outs = compat.evaluate(body, *(_constant_unless(flag, value) for value in inputs))
-        outs = [new if new is old else lax.select(flag, new, old) for new, old in zip(outs, skipped(), strict=True)]
-    elif needs_real_inputs(body):
-        inputs = [x if compat.is_ref(jax.typeof(x)) else from_running_lane(flag, x) for x in inputs]
-        outs = lax.cond(in_any_lane(flag), lambda: branch(inputs), skipped)
+    def in_some_lanes() -> Values:
+        """A `cond` on a flag that differs between lanes would copy each shared input, such as a weight, for each."""
+        running = true_in_some_lane(flag)
+        real = [x if compat.is_ref(jax.typeof(x)) else from_running_lane(running, x) for x in inputs]
+        if _may_be_dropped(body):
+            return selected(running, real)
+        return lax.cond(running, lambda: compat.evaluate(body, *real), skipped)
+
+    if in_loop and _may_be_dropped(body) and _is_cheap(body):
+        outs = selected(flag, [_constant_unless(flag, value) for value in inputs])
     else:
-        outs = branch(inputs)
+        outs = lax.cond(in_any_lane(flag), in_some_lanes, skipped)
     return jax.tree.unflatten(out_tree, list(map(typed_like, outs, jaxpr.out_avals)))
 
 

@@ -17,7 +17,7 @@ from _jax_effects.core.errors import refusal
 from _jax_effects.core.requests import perform
 
 from .across_lanes import in_any_lane
-from .skipping import needs_real_inputs, run_if
+from .skipping import all_equations, run_if
 from .throws import IsRunning, Throw, throw_of, throws_in
 
 
@@ -173,4 +173,9 @@ def shards_that_stop_alone(*bodies: Jaxpr) -> frozenset[Hashable]:
 def could_be_noticed_after_throw(body: Jaxpr) -> bool:
     """Whether it would show if a lane ran on to the end of `body` after another had thrown."""
     later = (stretch.jaxpr for stretch in _stretches(compat.closed(body))[1:])
-    return any(stretch.effects or needs_real_inputs(stretch) for stretch in later)
+    return any(stretch.effects or _may_hang_or_fail(stretch) for stretch in later)
+
+
+def _may_hang_or_fail(jaxpr: Jaxpr) -> bool:
+    """On the leftover values of a lane that has stopped."""
+    return any(eqn.primitive.name == "while" or compat.may_run_python(eqn) for eqn in all_equations(jaxpr))
