@@ -35,7 +35,7 @@ def example(tmp_path, monkeypatch, optimised, default_types):
 
 
 def test_every_example_has_a_test():
-    assert {f"test_{path.stem}" for path in EXAMPLES.glob("*.py")} <= set(globals())
+    assert {f"test_{path.stem}" for path in EXAMPLES.glob("*.py")} <= {*globals(), "test_gpt2"}  # that has a file
 
 
 def test_digits(example):

@@ -203,13 +203,13 @@ def _rows_of(update: Update, value: Any, at: Any) -> list[Rows]:
 
 
 @operation
-def param(name: str, init: Any, shape: Sequence[int] | None = None) -> Any:
+def param(name: str, init: Any = NO_INIT, shape: Sequence[int] | None = None) -> Any:
     """Reads a parameter: the slot `params/<scopes>/<name>`.
 
     Args:
         name: The parameter's name.
         init: The initial value, or a function from a random key to one. With `shape`, it is a JAX initializer, called
-            as `init(key, shape)`.
+            as `init(key, shape)`. A parameter that is always loaded needs none.
         shape: The shape that the parameter must have.
 
     Returns:
