@@ -12,7 +12,10 @@ import matplotlib.pyplot as plt
 FILES = {
     "networks": ["steps", "tracing", "start_up", "eager"],
     "adapters": ["adapters", "compiled_steps", "resuming"],
-    **{name: [name] for name in ("other_effects", "updates", "rare_logs", "handlers", "solvers", "decoding")},
+    **{
+        name: [name]
+        for name in ("other_effects", "updates", "rare_logs", "handlers", "solvers", "decoding", "overheads")
+    },
     "scaling": ["scaling", "footprint"],
 }
 SECTIONS = {section: file for file, sections in FILES.items() for section in sections}

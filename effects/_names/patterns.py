@@ -52,7 +52,8 @@ def as_dict(state: Any) -> dict[str, Any]:
         )
     # A Store's `copy` gives one moment of it, even while another thread takes steps.
     slots = dict(getattr(state, "copy", lambda: state)())
-    for name in slots:
+    is_plain = set(map(type, slots)) <= {str} and "" not in slots  # with no Python work for each name
+    for name in () if is_plain else slots:
         if not isinstance(name, str) or not name:
             raise refusal(f"The names in a state must be non-empty strings. Got {name!r}.")
     return slots

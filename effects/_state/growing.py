@@ -16,15 +16,16 @@ from effects._values.value_types import SlotType
 
 from .saved import Saved
 from .slots import Options, SlotTable
+from .state_types import StateTypes
 
 
 class GrowingSlotTable(SlotTable):
     """The slots that `.init` has found so far. It starts with those saved, or `foreseen` by an earlier trace."""
 
     def __init__(self, options: Options, key_type: Aval, saved: Saved, foreseen: Mapping[str, SlotType]) -> None:
-        super().__init__({**saved.types, **foreseen}, options, token=object())
+        super().__init__(StateTypes({**saved.types, **foreseen}, [], context.Token(), saved.values), options)
         self.key_type, self.mesh = key_type, jax.sharding.get_abstract_mesh()
-        self.saved, self.foreseen, self.others = saved, foreseen, saved.values
+        self.saved, self.foreseen = saved, foreseen
         #: The slots that have an `init`.
         self.declared: set[str] = set()
         #: The slots that have only been given weakly typed values, which a loop may yet promote.

@@ -12,9 +12,10 @@ from _jax_effects.core.errors import EffectError, refusal
 from effects._names.nearest import nearest_names
 from effects._names.patterns import Pattern, matches
 from effects._names.scopes import PARAMS, NameRoot, is_stream, relative_to
-from effects._values.value_types import SlotType, not_arrays, type_of
+from effects._values.value_types import SlotType, not_arrays
 
 from .read_copies import ReadCopies
+from .state_types import StateTypes, types_of
 
 
 class Options(NamedTuple):
@@ -27,26 +28,18 @@ class Options(NamedTuple):
 class SlotTable(NameRoot):
     """The context item of one `with_state` call: its slots' names and types, not their values."""
 
-    def __init__(
-        self, types: dict[str, SlotType | None], options: Options, token: Hashable = None, root: str | None = None
-    ) -> None:
+    def __init__(self, types: StateTypes, options: Options) -> None:
         current = context.current()
-        self.types, self.root = types, current.path if root is None else root
-        self.only, self.axis_names = options
+        self.types, self.names, self.token, self.others = types
+        self.root, (self.only, self.axis_names) = current.path, options
         #: The mesh axes along which each shard has its own copy of the state.
         self.independent = frozenset(jax.sharding.get_abstract_mesh().manual_axes).difference(self.axis_names or ())
-        self.names = sorted(types)
-        self.token: Any = token or token_of((tuple(self.names), tuple(map(types.get, self.names))))
         self.owner = (sum(isinstance(item, SlotTable) for item in current.items), self.token)
-        #: Entries that are no slots, kept to explain why if they are touched.
-        self.others: dict[str, Any] = {}
         self.copies = ReadCopies()
 
     @classmethod
     def of(cls, state: Mapping[str, Any], options: Options) -> "SlotTable":
-        item = cls({name: type_of(slot) for name, slot in state.items()}, options)
-        item.others = {name: state[name] for name, found in item.types.items() if found is None}
-        return item
+        return cls(types_of(state), options)
 
     def owns(self, slot: str) -> bool:
         return self.only is None or matches(self.only, slot)

@@ -1,11 +1,13 @@
 """The arrays of a `Store`, which it may donate to a step only while nobody else can hold them."""
 
+import collections
 import functools
 import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from _jax_effects.core.errors import refusal
@@ -15,6 +17,10 @@ from .interrupts import run_whole
 from .steps import Key, Plan
 
 _DONATED = "It was donated to another function, or deleted."
+#: A few arrays that are looked at again and again are copied by a jitted function. That takes a compilation, but each
+#: call is then several times quicker than `device_put`.
+_FEW = 8
+_jitted_copy = jax.jit(jnp.copy)
 
 
 class OwnedArrays:
@@ -27,6 +33,8 @@ class OwnedArrays:
         #: What the last plan's call gave, from the instant that it returns until its arrays are stored.
         self.finished: list[Any] = []
         self._last_plan: Plan
+        #: How often each array has been copied because it was lent.
+        self._times_copied: collections.Counter[Key] = collections.Counter()
         #: Why arrays have been deleted.
         self._cause = _DONATED
 
@@ -38,6 +46,7 @@ class OwnedArrays:
         for key in keys:
             del self.of[key]
             self.lent.discard(key)
+            del self._times_copied[key]
 
     def lend(self, keys: Sequence[Key]) -> list[Any]:
         self.check_intact(key for key in keys if key not in self.lent or self.of[key].is_deleted())
@@ -93,6 +102,13 @@ class OwnedArrays:
 
     def _take_back(self, keys: list[Key]) -> None:
         """Replaces lent arrays by copies. Large ones go one at a time, so that each can be freed before the next."""
+        self._times_copied.update(keys)
+        if len(keys) <= _FEW:
+            for key in (key for key in keys if self._times_copied[key] > _FEW and _is_small(self.of[key])):
+                self.of[key] = _jitted_copy(self.of[key])
+                self.lent.discard(key)
+            if not (keys := list(self.lent.intersection(keys))):
+                return
         large = [[key] for key in keys if self.of[key].nbytes > LARGE]
         for group in [[key for key in keys if self.of[key].nbytes <= LARGE], *large]:
             self.of.update(zip(group, _copies([self.of[key] for key in group]), strict=True))
@@ -118,6 +134,10 @@ def _copies(arrays: list[jax.Array]) -> list[jax.Array]:
     plain = [array for array in arrays if _is_plain(array)]
     copies = iter(jax.device_put(plain, [a.sharding if a.committed else None for a in plain], may_alias=False))
     return [next(copies) if _is_plain(array) else _copy_of_shards(array) for array in arrays]
+
+
+def _is_small(array: jax.Array) -> bool:
+    return array.nbytes <= LARGE and len(array.sharding.device_set) == 1 and _is_plain(array)
 
 
 def _is_plain(array: jax.Array) -> bool:

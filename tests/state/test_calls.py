@@ -259,3 +259,10 @@ def test_no_lanes_have_no_effects(run, wrap):
     lane = wrap(lambda x: (add("once", 1, shared=True), add("each", 1), tick(x))[2])
     state = {"n": 0, "once": 0, "each": 0}
     assert run(jax.vmap(lane), state, XS[:0])[1] == state
+
+
+def test_each_call_sees_the_types_of_its_own_state():
+    g, box = fx.with_state(jax.jit(lambda: get("a"))), {"x": 1.0}
+    for make in jnp.ones, lambda _: None, jnp.zeros, lambda n: jnp.ones(n + 1), lambda _: box, lambda _: box:
+        box[str(len(box))] = 2.0
+        assert_same(g({"a": make(2), "b": XS})[0], make(2))

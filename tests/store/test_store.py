@@ -270,3 +270,13 @@ def test_run_gives_plain_python_concrete_values_and_keeps_nothing_of_a_failure()
     assert (store["n"], store.run(count, limit=2), store["n"]) == (0, 0.5, 3)
     with refused("tracing"):
         jax.jit(lambda: store.run(count, 1))()
+
+
+def test_a_slot_that_is_looked_at_after_each_step_keeps_all_its_values_and_its_type():
+    store = fx.Store({"n": 0, "key": jax.random.key(0)})
+    step = store.jit(lambda: (add("n", 1), fx.set_state("key", jax.random.split(fx.get_state("key"))[0])))
+    seen = [(step(), store["n"], store["key"])[1:] for _ in range(12)]
+    with compilations() as compiled:
+        seen += [(step(), store["n"], store["key"])[1:] for _ in range(3)]
+    assert ([int(n) for n, _ in seen], compiled) == ([*range(1, 16)], [])
+    assert len({tuple(jax.random.key_data(key).tolist()) for _, key in seen}) == 15
