@@ -17,13 +17,14 @@ from _jax_effects.discharge.hoisting import hoist
 from effects._names.patterns import Pattern, as_dict, check_pattern
 from effects._names.scopes import relative_to, root_of
 from effects._values.conversion import as_leaves
-from effects._values.value_types import SlotType, checked_type_of
+from effects._values.value_types import SlotType
 
 from .abstract_calls import trace_on_arrays
 from .calls import matching_places, names_matching
 from .growing import is_inside_init
 from .slot_requests import Get, Set, SlotRequest
 from .slots import Options, SlotTable
+from .state_types import types_of
 from .updates import Update
 
 P = ParamSpec("P")
@@ -118,8 +119,8 @@ class _LiftedTable(SlotTable):
     """The slots that one call of `apply` is given. It hides the stored ones, which need not even be within reach."""
 
     def __init__(self, slots: Mapping[str, Any]) -> None:
-        types: Any = {name: checked_type_of(value, f"'{name}'") for name, value in slots.items()}
-        super().__init__(types, Options(only=()), root=root_of(context.current()))
+        super().__init__(types_of(slots), Options(only=()))
+        self.root = root_of(context.current())
 
     def owns(self, slot: str) -> bool:
         return slot in self.types

@@ -11,7 +11,7 @@ import numpy as np
 
 from _jax_effects import compat
 from _jax_effects.compat import Aval, Jaxpr, Values
-from _jax_effects.core import traces
+from _jax_effects.core import context, traces
 from _jax_effects.core.errors import EffectError, refusal
 from _jax_effects.core.requests import Address, Request, perform
 from _jax_effects.core.traces import is_traced
@@ -23,7 +23,7 @@ from effects._values.conversion import as_leaves
 from effects._values.value_types import LEAF, SlotType, checked_type_of, type_of
 
 from .growing import GrowingSlotTable
-from .locating import SlotPlace
+from .locating import SlotPlace, locate
 from .slot_requests import Set, SlotRequest
 from .updates import Add
 
@@ -50,6 +50,12 @@ class Declare(SlotRequest, name="declare_state"):
 
     def uncertain(self) -> "Declare":
         return dataclasses.replace(self, is_certain=False)
+
+    def in_current_scope(self, relative: str) -> Request:
+        """The trace may come from another scope, so that this one does not have the slot yet."""
+        if is_initializing(place := locate(relative, self.address.spelling)):
+            _register_init(place, self.type, replace=True)
+        return super().in_current_scope(relative)
 
     def group(self) -> Hashable:
         return Declare, self.address
@@ -82,7 +88,7 @@ def _register(place: SlotPlace, found: SlotType, *, weak: bool, replace: bool) -
         table.saved.use_as(name, found)
         known = table.types[name] = table.saved.types[name] if table.saved.has(name) else found
     if known is None or (name in table.weak and replace and _shapes(known) == _shapes(found)):
-        table.types[name] = found
+        table.set_type(name, found)
         (table.weak.add if weak else table.weak.discard)(name)
     elif replace and known.layout() != found.layout():
         raise refusal(f"'{name}' is declared both as {known} and as {found}. Give the two different names or scopes.")
@@ -130,11 +136,18 @@ def declare(place: SlotPlace, init: Any, *, any_type: bool = False) -> None:
     else:
         found = checked_type_of(init, place.address)
         initializer, operands = _given(init, found, place)
-    _register(place, found, weak=False, replace=not any_type)
-    if place.type().layout() == found.layout():
-        table.declared.add(place.address.name)
-        if not table.saved.has(place.address.name):
-            perform(Declare(place.address, place.type(), initializer), *operands)
+    if _register_init(place, found, replace=not any_type) and not table.saved.has(place.address.name):
+        perform(Declare(place.address, place.type(), initializer), *operands)
+
+
+def _register_init(place: SlotPlace, found: SlotType, *, replace: bool) -> bool:
+    """False if the slot has another type, so that this `init` does not count."""
+    assert isinstance(place.table, GrowingSlotTable)
+    _register(place, found, weak=False, replace=replace)
+    place.table.note_declared(place.address.name)
+    if fits := place.type().layout() == found.layout():
+        place.table.declared.add(place.address.name)
+    return fits
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -150,6 +163,7 @@ class InitKey(Request, name="init_key"):
 def init_key(place: SlotPlace, name: str) -> jax.Array:
     """The key for `name`, split as it is for the initializer of the slot at `place`: one for each lane or step."""
     assert isinstance(place.table, GrowingSlotTable)
+    context.current().depend_on_scope_name()
     (key,) = perform(InitKey(Address(place.table.owner, name), SlotType(LEAF, (place.table.key_type,))))
     for stack, _ in place.stacks:
         key = jax.random.split(key, stack.size)[perform(stack.step_number())[0]]
@@ -168,6 +182,8 @@ def _given(value: Any, found: SlotType, place: SlotPlace) -> tuple[Initializer, 
 def _closing_over(make: Callable[..., Values], values: Values, random: bool) -> tuple[Initializer, Values]:
     """An initializer that calls `make` on `values`. Only the tracers become operands, which need hoisting."""
     constants = [None if is_traced(value) else value for value in values]
+    if any(map(np.ndim, constants)):  # Python may make another array for each scope, as numpy.random does
+        context.current().depend_on_scope_name()
 
     def with_constants(key: Any, *operands: Any) -> Values:
         remaining = iter(operands)

@@ -1,17 +1,19 @@
 """The table of slots while `.init` traces."""
 
+import itertools
+import weakref
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
 
 from _jax_effects import compat
-from _jax_effects.compat import Aval, Jaxpr
-from _jax_effects.core import context
+from _jax_effects.compat import Aval, Jaxpr, Trace
+from _jax_effects.core import context, traces
 from _jax_effects.core.errors import EffectError, refusal
 from _jax_effects.discharge.hoisting import hoist
 from effects._names.patterns import Pattern, matches
-from effects._names.scopes import relative_to
+from effects._names.scopes import PARAMS, relative_to
 from effects._values.value_types import SlotType
 
 from .saved import Saved
@@ -34,9 +36,26 @@ class GrowingSlotTable(SlotTable):
         self.changed_by: dict[str, list[type]] = {}
         #: For each pattern that has been matched, and its scope: how many slots there were the first time.
         self.searches: dict[tuple[Pattern, str], int] = {}
+        self._used_scopes = {""}
+        #: For each trace, the slots that have an `init` in it.
+        self._declared_in: weakref.WeakKeyDictionary[Trace, set[str]] = weakref.WeakKeyDictionary()
 
     def cache_key(self, path: str) -> Hashable:
-        return self.token, path
+        """Scopes that have no slots yet share their traces, whose declarations are then made again for each."""
+        is_empty = path[len(self.root) :] not in self._used_scopes and not (self.saved.values or self.foreseen)
+        return self.token, None if is_empty and self.only is None else path
+
+    def set_type(self, name: str, kind: SlotType) -> None:
+        self.types[name], parts = kind, name.removeprefix(PARAMS).split("/")
+        self._used_scopes.update(itertools.accumulate(f"{part}/" for part in parts[:-1]))
+
+    def note_declared(self, name: str) -> None:
+        self._declared_in.setdefault(traces.current_level(), set()).add(name)
+
+    def type_of(self, slot: str) -> SlotType:
+        if slot not in self._declared_in.get(traces.current_level(), ()):
+            context.current().depend_on_scope_name()  # in another scope, it may have another type or none
+        return super().type_of(slot)
 
     def lives_with(self) -> Sequence[Any]:
         return [self]

@@ -221,3 +221,31 @@ def test_an_init_in_a_loop_may_read_a_ref_only_if_the_loop_does_not_write_it():
     assert init(f, False) == {"w": 2}
     with refused("'w'", "depends on what a loop"):
         init(f, True)
+
+
+def in_each_scope(*layers):
+    return fx.with_state(lambda: [fx.scope(name)(layer)() for name, layer in zip("abc", layers, strict=False)])
+
+
+def test_a_jitted_block_is_traced_once_for_all_scopes_and_each_gets_its_own_values():
+    traces = []
+
+    def block():
+        traces.append(None)
+        put("m", get("m", init=fx.param("w", jax.random.normal)) + scanned(tick)(1.0))
+
+    state = in_each_scope(*[jax.jit(block)] * 3).init(jax.random.key(0))
+    assert len(traces) == 1
+    assert_same(state, in_each_scope(*[block] * 3).init(jax.random.key(0)))
+
+
+def test_a_jitted_block_is_traced_again_for_what_it_does_not_declare_itself():
+    double = jax.jit(lambda: put("twice", 2 * get("x")))
+    layers = [lambda n=n: (get("x", init=jnp.ones(n)), double()) for n in (2, 3)]
+    assert [value.shape for value in fx.split(in_each_scope(*layers).init(None), "*/twice")[0].values()] == [(2,), (3,)]
+
+
+def test_a_jitted_block_draws_from_numpy_for_each_scope():
+    rng = np.random.default_rng(0)
+    state = in_each_scope(*[jax.jit(lambda: fx.param("w", rng.normal(size=2)))] * 2).init(None)
+    assert (state["params/a/w"] != state["params/b/w"]).all()
