@@ -31,7 +31,7 @@ def discharge_call(
     (body,) = compat.bodies_in(params)
     # Stopping other shards takes a collective. Inlined, that is left to a construct that knows if all shards get there.
     if hoisted_in(body) or (primitive is compat.jit_p and shards_left_by(body)):
-        return compat.evaluate(body, *args)
+        return compat.replay(body, *args)
     key, body = construct_key(primitive, params, body), with_throws_last(body)
 
     def rebuild(discharge: Discharge, *inputs: Values) -> Any:

@@ -59,9 +59,10 @@ def bind_shard_map(bind: Callable[[Values, Params], Any], args: Values, params: 
     if not has_effects:
         # At the top level JAX runs each operation as a `shard_map` of its own, which must not be checked again.
         handler = None if compat.is_top_level() else current_handler.value
-        return shapes[0].update(
-            list(current_handler.run(handler, bind, operands, eqn.primitive.get_bind_params(eqn.params)))
-        )
+        results = None if call.body.is_high else compat.copy_equation(eqn, operands)
+        if results is None:
+            results = current_handler.run(handler, bind, operands, eqn.primitive.get_bind_params(eqn.params))
+        return shapes[0].update(list(results))
     for hoisted in hoisted_in(call.body):
         _hoist(hoisted, operands, call)
     return shapes[0].update(_discharge(call, operands, ONCE))

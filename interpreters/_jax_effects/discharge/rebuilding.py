@@ -74,7 +74,7 @@ def construct_key(primitive: Any, params: Params, body: Jaxpr) -> Hashable:
 
 
 def as_function(body: Jaxpr) -> Callable[..., Values]:
-    return functools.partial(compat.evaluate, body)
+    return functools.partial(compat.replay, body)
 
 
 @compat.cached_per_jaxpr
