@@ -38,6 +38,7 @@ def test_every_example_has_a_test():
     assert {f"test_{path.stem}" for path in EXAMPLES.glob("*.py")} <= {*globals(), "test_gpt2"}  # that has a file
 
 
+@pytest.mark.sweep
 def test_digits(example):
     main = example("digits", "library")["main"]
     assert main()[1] >= 0.97
@@ -80,6 +81,7 @@ def test_ensemble(example):
     assert len(np.unique(found["initial"]["params/line/kernel"])) == len(x)
 
 
+@pytest.mark.sweep
 def test_transformer(example):
     found = example("transformer")
     params, tokens = jax.device_get(found["state"]), np.asarray(found["tokens"])
@@ -143,6 +145,7 @@ def heun_by_hand(field, y, controller):
     return y, count, kinetic
 
 
+@pytest.mark.sweep
 def test_neural_ode(example):
     found = example("neural_ode")
     starts, targets, state = found["starts"], found["targets"], found["store"].copy()
@@ -164,6 +167,7 @@ def test_neural_ode(example):
     assert_same((value, grads), (want, slopes), rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.sweep
 def test_dqn(example):
     found, steps = example("dqn"), 60
     assert found["returns"][:100].mean() < -25 and found["returns"][-500:].mean() > -12
@@ -205,6 +209,7 @@ def test_dqn(example):
     assert_same(got, (params, replay, scores[ends]), rtol=1e-3, atol=1e-4)
 
 
+@pytest.mark.sweep
 def test_fp8(example):
     found = example("fp8")
     assert found["losses"][-1] < found["losses"][0] / 4
@@ -254,6 +259,7 @@ def test_early_stopping(example):
     assert_same(fx.split(found["state"], "params/*")[0], params, atol=1e-3)
 
 
+@pytest.mark.sweep
 def test_early_exit(example):
     found = example("early_exit")
     assert found["accuracy"] > 0.95 and len(np.unique(found["depths"])) > 2
@@ -273,6 +279,7 @@ def test_early_exit(example):
     assert_same(jax.jit(ours)(found["params"]), jax.jit(jax.value_and_grad(by_hand))(found["params"]), rtol=1e-3)
 
 
+@pytest.mark.sweep
 def test_maml(example):
     found, key = example("maml"), jax.random.key(2)
     assert found["losses"][-100:].mean() < found["losses"][:100].mean() / 2
@@ -303,6 +310,7 @@ def test_gradient_norms(example):
     assert_same(found["norms"], np.linalg.norm(gradients[::-1], axis=(1, 2)), rtol=1e-3)
 
 
+@pytest.mark.sweep
 def test_distributed():
     def statistics(*args):
         return {name: np.array(values) for name, values in json.loads(python(script, *args).splitlines()[-1]).items()}

@@ -1,12 +1,11 @@
 """The table that `describe` gives."""
 
-import html
-import math
 import os
 from typing import NamedTuple
 
 from _jax_effects import compat
 from _jax_effects.discharge.equations import Equation
+from effects._values.tables import as_html, as_text
 
 from .slot_requests import Get, Set
 from .slots import SlotTable
@@ -40,24 +39,13 @@ class Description:
     def _cells(self) -> list[list[str]]:
         body = [[row.name, row.type, f"{row.size:,}", row.access, row.line] for row in self.rows]
         total = ["total", "", f"{sum(row.size for row in self.rows):,}", "", ""]
-        table = [["slot", "type", "size", "access", "first touched at"], *body, total]
-        return [[cell if cell.isprintable() else repr(cell) for cell in cells] for cells in table]
+        return [["slot", "type", "size", "access", "first touched at"], *body, total]
 
     def __repr__(self) -> str:
-        table = self._cells()
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        justify = [str.ljust, str.ljust, str.rjust, str.ljust, str.ljust]
-        lines = (zip(justify, cells, widths, strict=True) for cells in table)
-        return "\n".join("  ".join(pad(cell, width) for pad, cell, width in line).rstrip() for line in lines)
+        return as_text(self._cells())
 
     def _repr_html_(self) -> str:
-        def row(tag: str, cells: list[str]) -> str:
-            return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
-
-        header, *body = self._cells()
-        rows = "".join(row("td", cells) for cells in body)
-        # The classes keep MathJax from typesetting a name that has dollar signs.
-        return f'<table class="tex2jax_ignore mathjax_ignore"><thead>{row("th", header)}</thead>{rows}</table>'
+        return as_html(self._cells())
 
 
 def describe(slots: SlotTable, equations: list[Equation]) -> Description:
@@ -70,10 +58,8 @@ def describe(slots: SlotTable, equations: list[Equation]) -> Description:
         access = [word for word in ("read", "written", "added to", "updated") if word in map(_access, uses[name])]
         place = compat.user_line(uses[name][0].source) if uses[name] else None
         line = f"{os.path.basename(place[0])}:{place[1]}" if place else ""
-        size = sum(math.prod(aval.shape) for aval in kind.avals) if kind else 0
-        rows.append(
-            Row(name, str(kind or type(slots.others[name]).__name__), size, ", ".join(access) or "unused", line)
-        )
+        shown, size = (kind.summary(), kind.size()) if kind else (type(slots.others[name]).__name__, 0)
+        rows.append(Row(name, shown, size, ", ".join(access) or "unused", line))
     return Description(rows)
 
 

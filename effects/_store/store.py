@@ -1,6 +1,7 @@
 """`Store`: state that simply persists between compiled steps."""
 
 import functools
+import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, ParamSpec, TypeVar
@@ -17,6 +18,7 @@ from effects._state.stateful import with_state
 from effects._state.touched import LARGE, Replan
 from effects._values.conversion import as_leaves
 from effects._values.edits import Copies
+from effects._values.tables import as_html
 from effects._values.value_types import checked_type_of, type_of
 
 from .owned_arrays import OwnedArrays
@@ -307,10 +309,21 @@ class Store(MutableMapping[str, Any]):
     def __reduce__(self) -> Any:
         return Store, (self.copy(),)
 
-    def __repr__(self) -> str:
+    def _peek_all(self) -> dict[str, Any]:
+        """For printing, which must not wait for a step or cause a copy."""
         with self._lock:
-            values = {name: self._peek(name) for name in self._slots}
-        return "Store({" + ", ".join(f"{n!r}: {type_of(value) or repr(value)}" for n, value in values.items()) + "})"
+            return {name: self._peek(name) for name in self._slots}
+
+    def __repr__(self) -> str:
+        slots = (f"{name!r}: {type_of(value) or repr(value)}" for name, value in self._peek_all().items())
+        return "Store({" + ", ".join(slots) + "})"
+
+    def _repr_html_(self) -> str:
+        def row(name: str, value: Any) -> list[str]:
+            kind = type_of(value)
+            return [name, kind.summary(), f"{kind.size():,}"] if kind else [name, type(value).__name__, ""]
+
+        return as_html([["slot", "type", "size"], *itertools.starmap(row, self._peek_all().items())])
 
 
 def _check_not_tracing(f: Callable[..., Any]) -> None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from _jax_effects.core.errors import EffectError, refusal
 from _jax_effects.core.meshes import type_under
 
 LEAF = jax.tree.structure(0)
+_LONGEST_IN_TABLE = 48
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
@@ -29,6 +31,15 @@ class SlotType:
         if self.tree == LEAF:
             return repr(texts[0])
         return f"{self.tree}".removeprefix("PyTreeDef(").removesuffix(")") + f" of {texts}"
+
+    def summary(self) -> str:
+        """Short enough for a table, also for the state of an optimiser."""
+        if len(text := str(self)) <= _LONGEST_IN_TABLE or (root := self.tree.node_data()) is None:
+            return text
+        return f"{root[0].__name__} of {len(self.avals):,} array{'s' * (len(self.avals) != 1)}"
+
+    def size(self) -> int:
+        return sum(math.prod(aval.shape) for aval in self.avals)
 
     def map(self, change: Callable[[Aval], Aval]) -> "SlotType":
         return SlotType(self.tree, tuple(map(change, self.avals)))

@@ -5,6 +5,7 @@ import tracemalloc
 
 import jax
 import jax.numpy as jnp
+import pytest
 
 import effects as fx
 from tests.helpers import XS, F, add, scanned, seeded, sharded, tap, tick
@@ -27,6 +28,7 @@ def test_steps_do_not_grow_memory():
     assert growth(fx.Store({"n": 0}).jit(tick), 10_000) < 20_000
 
 
+@pytest.mark.sweep
 def test_fresh_closures_and_handlers_are_not_kept():
     def plain():
         ballast = bytearray(100_000)

@@ -175,6 +175,7 @@ def evaluations(solve):
 
 @pytest.mark.parametrize("solver", [diffrax.Tsit5(), diffrax.Kvaerno3()], ids=["explicit", "implicit"])
 @pytest.mark.rejected_with("jax_custom_jvp3")
+@pytest.mark.sweep
 def test_adaptive_diffrax_and_its_gradients(solver):
     def loss(y0):
         y = decay(lambda: get("params/rate"), y0, solver)
@@ -187,6 +188,7 @@ def test_adaptive_diffrax_and_its_gradients(solver):
 
 @pytest.mark.parametrize("adjoint", [diffrax.RecursiveCheckpointAdjoint(), diffrax.DirectAdjoint()], ids=type)
 @pytest.mark.rejected_with("jax_custom_jvp3")
+@pytest.mark.sweep
 def test_diffrax_counts_each_lanes_own_evaluations_under_grad(adjoint):
     def solve(count, rate):
         return decay(lambda: rate, F(2), diffrax.Heun(), count, adjoint=adjoint, max_steps=1024)
@@ -199,6 +201,7 @@ def test_diffrax_counts_each_lanes_own_evaluations_under_grad(adjoint):
 
 
 @pytest.mark.rejected_with("jax_custom_jvp3")
+@pytest.mark.sweep
 def test_an_implicit_solver_counts_only_its_forward_pass():
     solve = lambda count, rate: decay(lambda: rate, F(2), diffrax.Kvaerno3(), count)
     counted = fx.scope("a")(functools.partial(solve, lambda: add("n", 1)))

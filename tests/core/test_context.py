@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
+import pytest
 
 import effects as fx
 from _jax_effects import compat
@@ -39,6 +40,7 @@ def test_threads_never_see_each_others_state_scope_or_handlers():
         assert list(pool.map(work, range(8))) == [((1 + i % 2) * 100 * i + i + 1, i + 1) for i in range(8)]
 
 
+@pytest.mark.sweep
 def test_an_interrupt_at_any_line_of_the_library_leaves_everything_usable():
     watch = tap(lambda g: add("s", g))
     block = jax.jit(lambda x: (fx.log("x", x), tick(watch(x)) * factor())[1])

@@ -83,7 +83,7 @@ def check_many(count, risky, throws=False, **options):
     return collections.Counter(outcomes.values())
 
 
-@pytest.mark.parametrize("count", [10, pytest.param(int(os.environ.get("PROGRAMS", 150)), marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("count", [5, pytest.param(int(os.environ.get("PROGRAMS", 150)), marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("risky", [False, True], ids=["never refused", "exact or refused"])
 @pytest.mark.parametrize("throws", [False, True], ids=["any", "with throws"])
 def test_programs_have_their_meaning(risky, throws, count):

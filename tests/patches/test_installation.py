@@ -38,6 +38,7 @@ def test_importing_late_or_twice_changes_no_plain_program():
     assert python("-c", PLAIN).startswith("(Array(3., ")
 
 
+@pytest.mark.sweep
 def test_a_missing_internal_is_a_clear_error_at_import():
     for missing in "jax._src.pjit._run_python_pjit", "jax._src.core.mapped_aval":
         script = f"import jax\ndel {missing}\ntry:\n import effects\nexcept ImportError as error:\n print(error)"
@@ -66,6 +67,7 @@ print(jax.jit(fx.with_state(fx.value_and_grad(loss)))({"params/a": 2.0})[0][1]["
 
 
 @pytest.mark.parametrize("imports", ["import effects as fx", "import lineax, effects as fx"])
+@pytest.mark.sweep
 def test_a_gradient_does_not_depend_on_when_equinox_is_imported(imports):
     assert python("-c", f"import jax, jax.numpy as jnp\n{imports}\n{LINEAR_SOLVE}") == "-0.5\n"
 

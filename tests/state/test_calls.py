@@ -7,6 +7,7 @@ import types
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import lax
 
@@ -266,3 +267,12 @@ def test_each_call_sees_the_types_of_its_own_state():
     for make in jnp.ones, lambda _: None, jnp.zeros, lambda n: jnp.ones(n + 1), lambda _: box, lambda _: box:
         box[str(len(box))] = 2.0
         assert_same(g({"a": make(2), "b": XS})[0], make(2))
+
+
+@pytest.mark.parametrize("columns", [60, 80, 200])
+def test_describe_fits_the_terminal_and_cuts_no_name(monkeypatch, columns):
+    monkeypatch.setenv("COLUMNS", str(columns))
+    params = {"params/" + "q" * 70: XS, **{f"params/layer{n}/w": XS for n in range(20)}}
+    text = str(fx.with_state(lambda: get("adam")).describe(params | {"adam": optax.adam(0.1).init(params)}))
+    assert max(map(len, text.splitlines())) <= columns and text.count("q") == 70
+    assert columns < 200 or "tuple of 43 arrays" in text

@@ -6,6 +6,7 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from xml.etree import ElementTree
 
 import jax
 import jax.numpy as jnp
@@ -280,3 +281,9 @@ def test_a_slot_that_is_looked_at_after_each_step_keeps_all_its_values_and_its_t
         seen += [(step(), store["n"], store["key"])[1:] for _ in range(3)]
     assert ([int(n) for n, _ in seen], compiled) == ([*range(1, 16)], [])
     assert len({tuple(jax.random.key_data(key).tolist()) for _, key in seen}) == 15
+
+
+def test_a_notebook_shows_a_table_in_which_names_stay_text():
+    page = fx.Store({"<b>$x$": np.zeros((2, 3), "f4"), "moments": {f"layer{n}": XS for n in range(9)}})._repr_html_()
+    cells = [[cell.text for cell in row] for row in ElementTree.fromstring(page).iter("tr")]
+    assert cells == [["slot", "type", "size"], ["<b>$x$", "float32[2,3]", "6"], ["moments", "dict of 9 arrays", "36"]]
