@@ -74,9 +74,12 @@ def _evaluate(jaxpr: Jaxpr, args: Values, edited: dict[int, _Edited]) -> Values:
     def bind(eqn: Eqn, operands: Values) -> Values:
         if compat.can_be_inlined(eqn) and any(id(operand) in edited for operand in operands):
             return _evaluate(compat.bodies_in(eqn.params)[0], operands, edited)
-        results = compat.bind_equation(eqn, operands)
-        if compat.updates_first_operand(eqn) and (old := edited.get(id(operands[0]))):
-            edited[id(results[0])] = _Edited(results[0], old.source, (*old.eqns, eqn), (*old.operands, operands[1:]))
-        return results
+        if not (compat.updates_first_operand(eqn) and (old := edited.get(id(operands[0])))):
+            return compat.bind_equation(eqn, operands)
+        # Without the barrier, XLA takes the part out of the stack twice, and copies it as well.
+        part = old.value if old.eqns else jax.lax.optimization_barrier(old.value)
+        (new,) = compat.bind_equation(eqn, [part, *operands[1:]])
+        edited[id(new)] = _Edited(new, old.source, (*old.eqns, eqn), (*old.operands, operands[1:]))
+        return [new]
 
     return compat.interpret(jaxpr, args, bind)
