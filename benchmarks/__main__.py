@@ -12,10 +12,8 @@ import matplotlib.pyplot as plt
 FILES = {
     "networks": ["steps", "tracing", "start_up", "eager"],
     "adapters": ["adapters", "compiled_steps", "resuming"],
-    **{
-        name: [name]
-        for name in ("other_effects", "updates", "rare_logs", "handlers", "solvers", "decoding", "overheads")
-    },
+    **{name: [name] for name in ("interfaces", "overheads", "decoding", "other_effects", "updates", "rare_logs")},
+    **{name: [name] for name in ("handlers", "solvers")},
     "scaling": ["scaling", "footprint"],
 }
 SECTIONS = {section: file for file, sections in FILES.items() for section in sections}
