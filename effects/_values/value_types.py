@@ -71,11 +71,18 @@ def is_narrow_float(aval: Aval) -> bool:
 def type_of(value: Any) -> SlotType | None:
     """None unless every leaf is an array, a number or a `ShapeDtypeStruct`."""
     try:
+        if type(value) is compat.ArrayImpl:
+            return _of_array(compat.abstract(value))
         leaves, tree = jax.tree.flatten(value)
         # The tree is not cached: static fields that compare equal, such as 2 and 2.0, can still differ.
         return SlotType(tree, _strong(*map(compat.abstract, leaves)))
     except (TypeError, ValueError, OverflowError):
         return None
+
+
+@functools.lru_cache(maxsize=4096)
+def _of_array(aval: Aval) -> SlotType:
+    return SlotType(LEAF, _strong(aval))
 
 
 @functools.lru_cache(maxsize=4096)

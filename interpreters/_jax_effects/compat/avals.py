@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax._src import (
     ad_util,
+    array,
     core,
 )
 from jax._src.lax import lax as lax_internal
@@ -15,6 +16,7 @@ from jax._src.state.types import AbstractRef
 
 from .aliases import Aval
 
+ArrayImpl: Any = array.ArrayImpl
 ShapedArray: Any = core.ShapedArray
 Zero: Any = ad_util.Zero
 abstract: Callable[[Any], Aval] = core.shaped_abstractify
