@@ -10,6 +10,7 @@ try:
     from .avals import *
     from .constructs import *
     from .custom import *
+    from .evaluation import *
     from .hijax import *
     from .jaxprs import *
     from .jit import *

@@ -1,4 +1,4 @@
-"""Making, rearranging and evaluating jaxprs. Before JAX 0.11, a jaxpr with constants was a class of its own."""
+"""Making and rearranging jaxprs. Before JAX 0.11, a jaxpr with constants was a class of its own."""
 
 import functools
 import itertools
@@ -9,7 +9,6 @@ import jax
 import numpy as np
 from jax._src import (
     core,
-    source_info_util,
     util,
 )
 from jax._src import linear_util as lu
@@ -74,32 +73,6 @@ def with_dynamic_key_slices(jaxpr: Jaxpr) -> Jaxpr:
 
     consts = dict(zip(jaxpr.jaxpr.constvars, jaxpr.consts, strict=True))
     return with_equations(jaxpr, list(map(dynamic, jaxpr.eqns)), jaxpr.jaxpr.invars, jaxpr.jaxpr.outvars, consts)
-
-
-def evaluate(jaxpr: Jaxpr, *args: Any, keep_lines: bool = True) -> list[Any]:
-    jaxpr = closed(jaxpr)
-    return core.eval_jaxpr(jaxpr.jaxpr, jaxpr.consts, *args, propagate_source_info=keep_lines)
-
-
-def interpret(jaxpr: Jaxpr, args: Sequence[Any], bind: Callable[[Eqn, list[Any]], Sequence[Any]]) -> list[Any]:
-    """`evaluate`, with `bind(equation, operands)` called for each equation."""
-    jaxpr = closed(jaxpr)
-    values = dict(zip([*jaxpr.jaxpr.constvars, *jaxpr.jaxpr.invars], [*jaxpr.consts, *args], strict=True))
-
-    def read(atoms: Sequence[Any]) -> list[Any]:
-        return [values[atom] if isinstance(atom, Var) else atom.val for atom in atoms]
-
-    for eqn in jaxpr.eqns:
-        names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-        with source_info_util.user_context(eqn.source_info.traceback, name_stack=names):
-            values.update(zip(eqn.outvars, bind(eqn, read(eqn.invars)), strict=True))
-    return read(jaxpr.jaxpr.outvars)
-
-
-def bind_equation(eqn: Eqn, operands: Sequence[Any]) -> Sequence[Any]:
-    with eqn.ctx.manager:
-        results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
-    return results if eqn.primitive.multiple_results else [results]
 
 
 def writes_refs(jaxpr: Jaxpr) -> bool:

@@ -16,7 +16,8 @@ from jax._src.interpreters import ad, batching, mlir
 from .aliases import Eqn, Function, Values
 from .avals import Zero
 from .constructs import bodies_in, name_of
-from .jaxprs import closed, evaluate
+from .evaluation import evaluate
+from .jaxprs import closed
 
 Primitive: Any = core.Primitive
 

@@ -9,14 +9,12 @@ import jax.numpy as jnp
 from jax._src import (
     core,
     dtypes,
-    source_info_util,
 )
 from jax._src.interpreters import ad, batching
 from jax._src.interpreters import partial_eval as pe
 
-from .aliases import Aval, Eqn, Jaxpr, Trace
+from .aliases import Aval, Trace
 from .avals import Zero
-from .jaxprs import Literal, bind_equation, closed, evaluate, interpret
 from .primitives import EFFECT
 from .sources import current_source
 
@@ -140,29 +138,3 @@ def stage_unknown(
     for out in outs:
         out.recipe = recipe
     return outs
-
-
-def replay(jaxpr: Jaxpr, *args: Any) -> list[Any]:
-    """`evaluate`, about twice as fast under a staging trace."""
-    is_staging = isinstance(current_trace(), StagingTrace) and not closed(jaxpr).jaxpr.is_high
-    return interpret(jaxpr, args, _replay_equation) if is_staging else evaluate(jaxpr, *args)
-
-
-def _replay_equation(eqn: Eqn, operands: Sequence[Any]) -> Sequence[Any]:
-    results = copy_equation(eqn, operands)
-    return bind_equation(eqn, operands) if results is None else results
-
-
-def copy_equation(eqn: Eqn, operands: Sequence[Any]) -> list[Any] | None:
-    """Appends it to the current trace with no rule run, as JAX does to inline a `jit`. None if it has to be bound."""
-    trace, tracers = current_trace(), []
-    if eqn.effects or eqn.primitive in pe.const_fold_rules or not isinstance(trace, StagingTrace):
-        return None
-    source = eqn.source_info.replace(name_stack=source_info_util.current_name_stack())
-    for operand, var in zip(operands, eqn.invars, strict=True):
-        x = pe.DynamicJaxprTracer(trace, var.aval, var, source) if type(var) is Literal else operand
-        if not (isinstance(x, pe.DynamicJaxprTracer) and trace_of(x) is trace and x.aval == var.aval):
-            return None
-        tracers.append(x)
-    avals = [var.aval for var in eqn.outvars]
-    return trace.emit_eqn(tracers, avals, eqn.primitive, eqn.params, eqn.effects, source, eqn.ctx)
