@@ -1,6 +1,6 @@
 """`examples/gpt2.py` against GPT-2 in NumPy, with no cache, scan or batch."""
 
-import runpy
+import importlib.util
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -15,7 +15,9 @@ pytestmark = pytest.mark.usefixtures("default_types", "optimised")
 
 @pytest.fixture(scope="module")
 def example():
-    return type("Example", (), runpy.run_path(str(ROOT / "examples/gpt2.py")))
+    spec = importlib.util.spec_from_file_location("gpt2", ROOT / "examples/gpt2.py")
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
 
 
 def reference(tensors, tokens, before_block=lambda layer, x: x):

@@ -66,10 +66,11 @@ class Compiled:
         try:
             _whole_state.value = state
             try:
-                out, written = plan.call(plan.get_written(state), plan.get_read(state), *args, **kwargs)
+                result = plan.call(plan.get_written(state), plan.get_read(state), *args, **kwargs)
             except Replan as needed:
-                plan = self._adopt(plans, needed.args[0], self._signature(args, kwargs))
-                out, written = plan.call(plan.get_written(state), plan.get_read(state), *args, **kwargs)
+                result, plan = None, self._adopt(plans, needed.args[0], self._signature(args, kwargs))
+            # Not in the `except`, or an error in this call would be shown as a consequence of that one.
+            out, written = result or plan.call(plan.get_written(state), plan.get_read(state), *args, **kwargs)
         finally:
             _whole_state.value = enclosing
         state.update(zip(plan.written, written, strict=True))

@@ -182,9 +182,8 @@ def _given(value: Any, found: SlotType, place: SlotPlace) -> tuple[Initializer, 
 def _closing_over(make: Callable[..., Values], values: Values, random: bool) -> tuple[Initializer, Values]:
     """An initializer that calls `make` on `values`. Only the tracers become operands, which need hoisting."""
     constants = [None if is_traced(value) else value for value in values]
-    if any(
-        getattr(constant, "ndim", 0) for constant in constants
-    ):  # Python may make another array for each scope, as numpy.random does
+    # Python may make another array for each scope, as numpy.random does.
+    if any(getattr(constant, "ndim", 0) for constant in constants):
         context.current().depend_on_scope_name()
 
     def with_constants(key: Any, *operands: Any) -> Values:

@@ -41,7 +41,7 @@ def test_no_later_nan_reaches_a_first_or_second_derivative(steps):
         for step in range(steps + 1):
             if x < 0:
                 return x**3
-            x = w * jnp.sqrt(x) - (step < steps)
+            x = w * jnp.sqrt(x) - int(step < steps)
         return x
 
     ours = jax.jit(jax.hessian(fx.catch(f, {"negative": same}), (0, 1)))

@@ -41,7 +41,7 @@ def step(x, *, optimiser_first=False):
 
 @pytest.mark.parametrize("optimiser_first", [False, True])
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, scanned])
-def test_one_init_makes_a_model_and_its_optimiser(wrap, optimiser_first):
+def test_one_init_makes_a_model_and_its_optimiser(wrap, optimiser_first, standard_promotion):
     model = init(loss, XS)
     state = init(wrap(lambda x: step(x, optimiser_first=optimiser_first)), jax.ShapeDtypeStruct((4,), F))
     assert_same(state, model | {"moments": OPTIMISER.init(fx.split(model, "params/*")[0])})
