@@ -24,11 +24,12 @@ def with_refs(f, state, x, jit):
     return jit(lambda x: f(s, x))(x), {name: ref[...] for name, ref in refs.items()}, None
 
 
-def with_haiku(f, state, x, jit):
+def with_haiku(f, state, x, jit, check=False):
     import haiku as hk
 
     model = hk.transform_with_state(lambda x: f(Effects(hk.get_state, hk.set_state, hk.next_rng_key), x))
-    out, state = jit(model.apply)({}, {"~": state}, jax.random.key(0), x)
+    with hk.config.context(check_jax_usage=check):
+        out, state = jit(model.apply)({}, {"~": state}, jax.random.key(0), x)
     return out, state["~"], None
 
 
@@ -89,5 +90,6 @@ LIBRARIES = {
     "Flax NNX": (with_nnx, ("key", "log")),
     "Flax Linen": (with_linen, ("key", "log")),
     "Haiku": (with_haiku, ("key",)),
+    "Haiku with check_jax_usage": (functools.partial(with_haiku, check=True), ("key",)),
     "Equinox": (with_equinox, ()),
 }
