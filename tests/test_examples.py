@@ -39,6 +39,7 @@ def test_every_example_has_a_test():
 
 
 @pytest.mark.sweep
+@pytest.mark.filterwarnings("ignore:Module globals is missing")  # Python 3.15, about a file that `runpy` has run
 def test_digits(example):
     main = example("digits", "library")["main"]
     assert main()[1] >= 0.97
