@@ -76,12 +76,8 @@ def call_hijax(original: Function, primitive: Any, /, *args: Any) -> Any:
         return original(primitive, *args)
     call, twin = CustomCall((), args), copy.copy(primitive)
     reason = f"a rule of the hijax primitive '{compat.hijax_name(primitive)}'. Pass values in and out as usual."
-
-    def run(rule: Function, *args: Any) -> Any:
-        return call.for_later_rule().run(no_effects(reason).run, rule, *args)
-
     for name in (name for name in compat.HIJAX_RULES if hasattr(type(primitive), name)):
-        vars(twin)[name] = functools.partial(run, getattr(type(primitive), name), twin)
+        vars(twin)[name] = functools.partial(call.run_without_effects, reason, getattr(type(primitive), name), twin)
     return original(twin, *args)
 
 

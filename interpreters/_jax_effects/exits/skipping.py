@@ -77,6 +77,7 @@ def only_if(flag: Any, run: Callable[..., T], skip: Callable[..., T], *args: Any
     flag = common_for_collectives(flag, jaxpr)
     body, inputs = with_varying_inputs(axes, jaxpr, jax.tree.leaves(args))
     otherwise, its_inputs = with_varying_inputs(axes, traces.trace_call(skip, args)[0], jax.tree.leaves(args))
+    may_be_dropped = _may_be_dropped(body)
 
     def skipped() -> Values:
         return compat.evaluate(otherwise, *its_inputs)
@@ -89,11 +90,11 @@ def only_if(flag: Any, run: Callable[..., T], skip: Callable[..., T], *args: Any
         """A `cond` on a flag that differs between lanes would copy each shared input, such as a weight, for each."""
         running = true_in_some_lane(flag)
         real = [x if compat.is_ref(jax.typeof(x)) else from_running_lane(running, x) for x in inputs]
-        if _may_be_dropped(body):
+        if may_be_dropped:
             return selected(running, real)
         return lax.cond(running, lambda: compat.evaluate(body, *real), skipped)
 
-    if in_loop and _may_be_dropped(body) and _is_cheap(body):
+    if in_loop and may_be_dropped and _is_cheap(body):
         outs = selected(flag, [_constant_unless(flag, value) for value in inputs])
     else:
         outs = lax.cond(in_any_lane(flag), in_some_lanes, skipped)

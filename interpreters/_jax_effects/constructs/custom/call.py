@@ -9,7 +9,7 @@ from _jax_effects.caching import operations_used
 from _jax_effects.caching.staleness import being_traced
 from _jax_effects.compat import Function, Values
 from _jax_effects.core import context, traces
-from _jax_effects.core.guards import Guard
+from _jax_effects.core.guards import Guard, no_effects
 from _jax_effects.core.requests import Request, current_handler
 
 from .backward import Backward, ForwardReads
@@ -60,6 +60,10 @@ class CustomCall:
         restored = context.Context(self.context.path, tuple(items), self.context)
         restored.depend_on_scope_name()
         return restored
+
+    def run_without_effects(self, where: str, rule: Function, *args: Any) -> Any:
+        """For a rule that sees the call's scope and clauses, but no state or logs. `where` ends the error message."""
+        return self.for_later_rule().run(no_effects(where).run, rule, *args)
 
     def run_backward(self, fun: Function, seen: ForwardReads, cotangents: Any, *args: Any) -> Any:
         restored, fun = self.for_later_rule(), _traced_later(fun)

@@ -18,7 +18,6 @@ from jax import lax
 from _jax_effects import compat
 from _jax_effects.compat import Eqn, Function, Jaxpr, Values
 from _jax_effects.core import context, partial_eval, requests, traces
-from _jax_effects.core.guards import no_effects
 from _jax_effects.core.requests import is_request, request_of
 from _jax_effects.core.traces import is_traced
 from _jax_effects.discharge.dataflow import NONE, Labels, propagate
@@ -100,11 +99,8 @@ def _without_effects(custom: Any, call: CustomCall) -> Any:
     """For `defremat`, whose rules run in either pass as a policy decides. They see the scope and the clauses."""
     reason = "a custom_vjp function with defremat, or in one of its rules. Pass values in and out as usual."
 
-    def run(fun: Function, *args: Any) -> Any:
-        return call.for_later_rule().run(no_effects(reason).run, fun, *args)
-
     def guarded(fun: Any) -> Any:
-        return like(fun, functools.partial(run, fun)) if callable(fun) else fun
+        return like(fun, functools.partial(call.run_without_effects, reason, fun)) if callable(fun) else fun
 
     wrapped = clone(custom)
     wrapped.fun, wrapped.fwd, wrapped.bwd = map(guarded, (custom.fun, custom.fwd, custom.bwd))
